@@ -1,0 +1,1 @@
+"""The outside world: sources, record formats and file systems. Imports nothing from streamfit."""

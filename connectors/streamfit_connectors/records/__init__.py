@@ -1,0 +1,1 @@
+"""Bytes to checked, typed Arrow columns. Nothing here needs Spark or TensorFlow."""

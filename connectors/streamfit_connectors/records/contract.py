@@ -1,0 +1,111 @@
+"""What every record format is asked for, and what it gives back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, BinaryIO, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column that a reader wants, or that a format found."""
+
+    name: str
+    """The field's name; dots reach into nested records."""
+    dtype: str
+    """A NumPy number type, "bool" or "string". A loose column may also be "binary", "date" or "timestamp"."""
+    shape: tuple[int, ...] = ()
+    """Of one row's value."""
+    parts: tuple[str, ...] = ()
+    """Scalar fields that are joined, in this order, to make the value. They replace `name` as its source."""
+    bounds: tuple[int, int] | None = None
+    """Values must be whole numbers in this inclusive range, as ids and class numbers are."""
+    classes: tuple[str, ...] = ()
+    """The field holds one of these names, and the value is its index."""
+    fill: float | int | str | bool | None = None
+    """Stands in for a missing value, which is otherwise rejected."""
+    loose: bool = False
+    """Bound for a transform: missing and non-finite values pass, and a vector may have any length."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Cause(StrEnum):
+    """Why input was set aside. The values label a metric, so the set stays small."""
+
+    MALFORMED = "malformed"
+    MISSING_VALUE = "missing_value"
+    BAD_VALUE = "bad_value"
+    WRONG_LENGTH = "wrong_length"
+    TOO_LARGE = "too_large"
+    TOMBSTONE = "tombstone"
+    EMPTY = "empty"
+    MISSING_COLUMN = "missing_column"
+    WRONG_FORMAT = "wrong_format"
+    UNREADABLE_FILE = "unreadable_file"
+    LOST_FILE = "lost_file"
+
+
+@dataclass(frozen=True)
+class Reject:
+    """A record, or a run of them, that was set aside."""
+
+    position: int | None
+    """As in `Decoded.positions`; None when the file as a whole is at fault."""
+    cause: Cause
+    reason: str
+    record: str = ""
+    """The start of the record."""
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """A bounded run of input: its good rows, in input order, and the rest.
+
+    `rows` has one field for each wanted column, in their order and under their names. Strict columns have no
+    nulls; one with a shape is a flat fixed-size list; numbers may come in any type that casts safely to
+    `Column.dtype`, since narrow types are cheaper to ship. Loose columns have exactly their `dtype`, and are
+    plain lists if they have a shape.
+    """
+
+    rows: pa.RecordBatch
+    positions: np.ndarray
+    """Each row's line (text) or record number, from 0 at the start of the span or of the values."""
+    rejects: Sequence[Reject]
+    consumed: int
+    """The lines or records that this run covers, headers and blank lines included."""
+
+
+class Format(Protocol):
+    """A picklable decoder. Bad input yields rejects; no content makes a method raise."""
+
+    position_unit: str
+    """What `Decoded.positions` counts in a file, for messages: "line" or "record"."""
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        """The loose columns that the first readable records suggest; empty if there are none."""
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        """The same for messages."""
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        """Decode the records that begin in a byte range of a seekable file, in bounded memory.
+
+        Spans that tile the file yield each record once between them, and their `consumed` add up to the
+        position of the next span's start. A file that cannot be split is read whole by the span at 0.
+        """
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        """Decode a binary array of messages, one record each. A null is a tombstone."""

@@ -1,0 +1,1 @@
+"""Keep a Keras model learning from a Spark stream."""
