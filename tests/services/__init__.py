@@ -1,0 +1,7 @@
+"""Real Kafka and HDFS servers on loopback, for tests and for `python -m tests.services`."""
+
+from tests.services.hdfs import Hdfs
+from tests.services.jars import spark_kafka_jars
+from tests.services.kafka import Kafka
+
+__all__ = ["Hdfs", "Kafka", "spark_kafka_jars"]

@@ -1,0 +1,121 @@
+"""Runs one server's JVM as a child that cannot outlive this process."""
+
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+LOOPBACK = "127.0.0.1"
+START_TIMEOUT = 120
+LOG4J = """\
+log4j.rootLogger=INFO, out
+log4j.appender.out=org.apache.log4j.ConsoleAppender
+log4j.appender.out.layout=org.apache.log4j.PatternLayout
+log4j.appender.out.layout.ConversionPattern=%d %p %c{1}: %m%n
+"""
+
+
+class ServiceError(RuntimeError):
+    """A test server could not be fetched or started."""
+
+
+def java() -> str:
+    home = os.environ.get("JAVA_HOME")
+    return str(Path(home) / "bin" / "java") if home else "java"
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [server.getsockname()[1] for server in held]
+
+
+def accepts_connections(port: int) -> bool:
+    try:
+        socket.create_connection((LOOPBACK, port), timeout=1).close()
+    except OSError:
+        return False
+    return True
+
+
+class Jvm:
+    """A main class that can be started and stopped many times. Its output goes to `name.log`."""
+
+    def __init__(self, name: str, directory: Path, classpath: Sequence[Path], heap: str = "256m") -> None:
+        self.name = name
+        self.log = directory / f"{name}.log"
+        self._directory = directory
+        (directory / "log4j.properties").write_text(LOG4J)
+        self._command = [
+            *(java(), f"-Xmx{heap}", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"),
+            *("-Djava.net.preferIPv4Stack=true", f"-Djava.io.tmpdir={directory}"),
+            *("-cp", os.pathsep.join(map(str, [directory, *classpath]))),
+        ]
+        self._process: subprocess.Popen[bytes] | None = None
+        self._reaper: subprocess.Popen[bytes] | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    def start(self, *arguments: str) -> None:
+        self.stop()
+        with self.log.open("ab") as log:
+            # In a session of its own, Ctrl-C reaches only this process, which then stops servers in order.
+            self._process = subprocess.Popen(
+                [*self._command, *arguments],
+                cwd=self._directory,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        # The pipe closes however this process ends, even by SIGKILL.
+        self._reaper = subprocess.Popen(
+            ["sh", "-c", f"read line; kill -9 {self._process.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def run(self, *arguments: str) -> None:
+        """Runs a tool to its end."""
+        self.start(*arguments)
+        assert self._process is not None
+        try:
+            if self._process.wait(START_TIMEOUT) != 0:
+                raise self._failure("failed")
+        finally:
+            self.stop()
+
+    def wait_until(self, ready: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + START_TIMEOUT
+        while not ready():
+            if not self.running:
+                raise self._failure("exited while starting")
+            if time.monotonic() > deadline:
+                raise self._failure(f"was not ready after {START_TIMEOUT} s")
+            time.sleep(0.1)
+
+    def stop(self, grace: float = 30) -> None:
+        """Asks the JVM to exit, and kills it after `grace` seconds."""
+        if self._process is not None:
+            self._process.terminate()
+            try:
+                self._process.wait(grace)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+        if self._reaper is not None:
+            self._reaper.kill()
+            self._reaper.communicate()
+        self._process = self._reaper = None
+
+    def _failure(self, what: str) -> ServiceError:
+        return ServiceError(
+            f"{self.name} {what}. Its log ends:\n{self.log.read_text(errors='replace')[-4000:]}"
+        )
