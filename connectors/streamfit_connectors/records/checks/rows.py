@@ -1,0 +1,145 @@
+"""Checks a run of records column by column, and keeps the rows that pass."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from ..arrays import batch_of, element_type, is_list, nulls, offsets_of, pick, plain
+from ..contract import Cause, Column, Decoded
+from ..rejects import Faults, excerpt
+from .numerals import PLAIN, POINT, Notation
+from .scalars import Checked, check
+from .vectors import Vectors, is_ml_vector, unpack, wrong_length
+
+
+class RowChecker:
+    """Takes the source of each wanted column in turn; `finish` gives the result."""
+
+    def __init__(self, faults: Faults, max_pixels: int, notation: Notation = POINT) -> None:
+        self.faults = faults
+        self._max_pixels = max_pixels
+        self._notation = notation
+        self._all = np.arange(len(faults.bad))
+        self._names: list[str] = []
+        self._columns: list[tuple[np.ndarray, pa.Array]] = []
+
+    def add(self, column: Column, source: pa.Array) -> None:
+        """Take a column from one array, in which a column with parts is already joined."""
+        self._names.append(column.name)
+        self._columns.append(self._convert(column, plain(source)))
+
+    def add_fields(self, column: Column, fetch: Callable[[Column], pa.Array]) -> None:
+        """Take a column from its field or its parts, which `fetch` is asked for as columns of their own."""
+        if not column.parts:
+            return self.add(column, fetch(column))
+        parts = [replace(column, name=name, shape=(), parts=()) for name in column.parts]
+        pieces = [self._convert(part, plain(fetch(part))) for part in parts]
+        rows = self.faults.good()
+        arrays = [_select(piece, rows) for piece in pieces]
+        if len({array.type for array in arrays}) > 1:
+            arrays = [array.cast(element_type(column.dtype)) for array in arrays]
+        by_row = np.arange(len(rows) * len(parts)).reshape(len(parts), len(rows)).T.ravel()
+        joined = Vectors(rows, np.full(len(rows), len(parts)), pa.concat_arrays(arrays).take(by_row))
+        joined = self._right_length(column, joined)
+        self._names.append(column.name)
+        self._columns.append((joined.rows, _pack(column, joined.lengths, joined.elements)))
+
+    def finish(self) -> Decoded:
+        rows = self.faults.good()
+        batch = batch_of([_select(piece, rows) for piece in self._columns], self._names, len(rows))
+        return Decoded(batch, self.faults.positions[rows], self.faults.rejects(), len(self._all))
+
+    def _convert(self, column: Column, source: pa.Array) -> tuple[np.ndarray, pa.Array]:
+        """The rows that may have a value, and their values. Bad rows take no room, however wide."""
+        if not (column.shape or is_list(source.type) or is_ml_vector(source.type)):
+            checked = check(source, column, self._notation)
+            self._blame(column, checked, source, self._all, None)
+            return self._all, checked.values
+
+        vectors = self._right_length(column, unpack(source, column, self.faults, self._max_pixels))
+        checked = check(vectors.elements, column, self._notation)
+        self._blame(column, checked, vectors.elements, vectors.rows, vectors.lengths)
+        values = _pack(column, vectors.lengths, checked.values)
+        if not source.null_count:
+            return vectors.rows, values
+        absent = np.flatnonzero(nulls(source))
+        stand_in = check(pa.nulls(column.size), column)
+        if stand_in.problems:
+            _, cause, why = stand_in.problems[0]
+            self.faults.add(absent, cause, f"{column.name} is missing{why}")
+            return vectors.rows, values
+        filler = _pack(column, np.array([column.size]), stand_in.values)
+        if column.fill is None:
+            filler = pa.nulls(1, filler.type)
+        index = np.full(len(source), len(values))
+        index[vectors.rows] = np.arange(len(values))
+        rows = self.faults.good()
+        return rows, pa.concat_arrays([values.cast(filler.type), filler]).take(index[rows])
+
+    def _right_length(self, column: Column, vectors: Vectors) -> Vectors:
+        if column.loose and column.shape:
+            return vectors
+        right = vectors.lengths == column.size
+        self.faults.add(
+            vectors.rows[~right],
+            Cause.WRONG_LENGTH,
+            lambda row: wrong_length(column, vectors.lengths[np.searchsorted(vectors.rows, row)]),
+        )
+        return vectors.keep(right)
+
+    def _blame(
+        self, column: Column, checked: Checked, source: pa.Array, rows: np.ndarray, lengths: np.ndarray | None
+    ) -> None:
+        """Fault the rows that own the elements with problems."""
+        if not checked.problems:
+            return
+        offsets = np.arange(len(rows) + 1) if lengths is None else offsets_of(lengths)
+        for mask, cause, why in checked.problems:
+
+            def reason(row: int, mask: np.ndarray = mask, cause: Cause = cause, why: str = why) -> str:
+                index = int(np.searchsorted(rows, row))
+                place = int(mask[offsets[index] : offsets[index + 1]].argmax())
+                name = _element_name(column, place)
+                if cause == Cause.MISSING_VALUE:
+                    return f"{name} is missing{why}"
+                return f"{name}: {show(value_at(source, offsets[index] + place))} {why}"
+
+            owners = np.unique(np.searchsorted(offsets, np.flatnonzero(mask), side="right") - 1)
+            self.faults.add(rows[owners], cause, reason)
+
+
+def value_at(array: pa.Array, index: int) -> object:
+    """One value for a message, even if it is broken text or a date that Python cannot hold."""
+    try:
+        return (array.view(pa.binary()) if array.type == pa.string() else array)[index].as_py()
+    except (ValueError, OverflowError, KeyError, pa.ArrowException):
+        return f"<{array.type}>"
+
+
+def show(value: object) -> str:
+    text = excerpt(value)[:60]
+    return f"'{text}'" if isinstance(value, str | bytes) and not re.fullmatch(PLAIN, text) else text
+
+
+def _element_name(column: Column, place: int) -> str:
+    if column.parts:
+        return column.parts[place]
+    return f"{column.name}[{place}]" if column.size > 1 else column.name
+
+
+def _pack(column: Column, lengths: np.ndarray, elements: pa.Array) -> pa.Array:
+    if not column.shape:
+        return elements
+    if column.loose:
+        return pa.ListArray.from_arrays(offsets_of(lengths), elements)
+    return pa.FixedSizeListArray.from_arrays(elements, column.size)
+
+
+def _select(piece: tuple[np.ndarray, pa.Array], rows: np.ndarray) -> pa.Array:
+    held, values = piece
+    return values if len(held) == len(rows) else pick(values, np.searchsorted(held, rows))

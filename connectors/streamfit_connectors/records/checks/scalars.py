@@ -1,0 +1,201 @@
+"""Which single values fit a column's type, and what they become."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..arrays import bytes_of, element_type, flags, nulls, plain
+from ..contract import Cause, Column
+from ..names import Names, listing
+from .numerals import POINT, Notation, Reading, read_numbers, respell
+
+EXACT_IN_FLOAT = 2.0**53
+
+
+@dataclass
+class Checked:
+    """Converted values. Those that a problem's mask covers are arbitrary."""
+
+    values: pa.Array
+    missing: np.ndarray | None = None
+    problems: list[tuple[np.ndarray, Cause, str]] = field(default_factory=list)
+
+    def refuse(self, mask: np.ndarray, why: str) -> None:
+        if mask.any():
+            self.problems.append((mask, Cause.BAD_VALUE, why))
+
+
+def check(array: pa.Array, column: Column, notation: Notation = POINT) -> Checked:
+    """Convert a flat array to the column's element type."""
+    array = plain(array)
+    if column.classes:
+        checked = _to_classes(array, column)
+    elif column.dtype in ("string", "binary"):
+        checked = _to_text(array, column.dtype)
+    elif column.dtype in ("date", "timestamp"):
+        checked = _to_times(array, column.dtype)
+    else:
+        checked = _to_numbers(array, column, notation)
+    if checked.missing is not None and checked.missing.any():
+        _settle_missing(checked, checked.missing, column)
+    return checked
+
+
+def _settle_missing(checked: Checked, missing: np.ndarray, column: Column) -> None:
+    kind = element_type(column.dtype)
+    stand_in, why = (pa.scalar(None, kind) if column.loose else None), ""
+    if column.fill is not None:
+        classes = column.classes if isinstance(column.fill, str | bool) else ()
+        fill = check(pa.array([column.fill]), replace(column, fill=None, classes=classes))
+        stand_in = None if fill.problems else fill.values.cast(kind)[0]
+        why = f", and its fill {column.fill!r} does not fit"
+    if stand_in is None:
+        checked.problems.insert(0, (missing, Cause.MISSING_VALUE, why))
+    else:
+        checked.values = pc.if_else(missing, stand_in, checked.values.cast(kind))
+
+
+def _wrong_type(array: pa.Array, dtype: str, wanted: str) -> Checked:
+    checked = Checked(pa.nulls(len(array), element_type(dtype)), missing := nulls(array))
+    checked.refuse(~missing, f"is not {wanted}")
+    return checked
+
+
+def _to_numbers(array: pa.Array, column: Column, notation: Notation) -> Checked:
+    kind, target = array.type, np.dtype(column.dtype)
+    checked = Checked(array)
+    text = None
+    if pa.types.is_decimal(kind) or kind in (pa.string(), pa.binary()):
+        text = array.cast(pa.string()) if pa.types.is_decimal(kind) else array.view(pa.string())
+        numbers, readings = read_numbers(text, notation)
+        if readings.any():
+            checked.missing = readings == Reading.MISSING
+            checked.refuse(readings == Reading.INVALID, "is not a number")
+            checked.refuse(readings == Reading.AMBIGUOUS, 'is ambiguous; set `decimal` to "." or ","')
+    elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
+        array = array.cast(pa.uint8()) if pa.types.is_boolean(kind) else array
+        array = array.cast(pa.float32()) if pa.types.is_float16(kind) else array
+        checked.missing = nulls(array) if array.null_count else None
+        numbers = (array.fill_null(0) if array.null_count else array).to_numpy()
+    else:
+        return _wrong_type(array, column.dtype, "a number")
+
+    if column.loose and numbers.dtype.kind == "f" and target.kind != "f":
+        unknown = np.isnan(numbers)  # A whole-number type has only null to say this with.
+        checked.missing = unknown if checked.missing is None else checked.missing | unknown
+        numbers = np.where(unknown, 0, numbers)
+    with np.errstate(all="ignore"):
+        values, fits = _narrow(numbers, target, column, checked)
+    if text is not None and target.kind in "iu" and target.itemsize == 8:
+        _reread_large(text, notation, numbers, values, fits)
+    if not fits.all():
+        checked.refuse(~fits, f"does not fit {column.dtype}")
+    if column.bounds:
+        low, high = column.bounds
+        outside = (values < low) | (values > high)
+        if values.dtype.kind == "f":
+            outside |= (values != numbers) | (values != np.floor(values))
+        if checked.missing is not None:
+            outside &= ~checked.missing
+        checked.refuse(outside, f"is not a whole number from {low} to {high}")
+    checked.values = pa.array(values)
+    return checked
+
+
+def _narrow(
+    numbers: np.ndarray, target: np.dtype, column: Column, checked: Checked
+) -> tuple[np.ndarray, np.ndarray]:
+    """Numbers in the target type or a smaller one, and which of them it can hold."""
+    if numbers.dtype.kind == "f" and not column.loose:
+        checked.refuse(~np.isfinite(numbers), "is not finite")
+    if numbers.dtype == target or (np.can_cast(numbers.dtype, target) and numbers.itemsize < target.itemsize):
+        return (numbers.astype(target, copy=False) if column.loose else numbers), np.ones(1, bool)
+    values = numbers.astype(target)
+    if target.kind == "f":
+        return values, np.isfinite(values) | ~np.isfinite(numbers)
+    low, high = (0, 1) if target.kind == "b" else (np.iinfo(target).min, np.iinfo(target).max)
+    if numbers.dtype.kind == "f":
+        return values, (numbers >= float(low)) & (numbers < float(high + 1)) & (numbers == np.floor(numbers))
+    own = np.iinfo(numbers.dtype)
+    return values, (numbers >= max(low, own.min)) & (numbers <= min(high, own.max))
+
+
+def _reread_large(
+    text: pa.Array, notation: Notation, numbers: np.ndarray, values: np.ndarray, fits: np.ndarray
+) -> None:
+    """Give whole numbers that float64 has rounded their exact values."""
+    large = np.flatnonzero((np.abs(numbers) >= EXACT_IN_FLOAT) & (np.abs(numbers) <= 2.0**64))
+    if not len(large):
+        return
+    limits = np.iinfo(values.dtype)
+    for index, written in zip(large, text.take(large).to_pylist(), strict=True):
+        exact = Decimal(respell(written, notation))
+        fits[index] = exact == int(exact) and limits.min <= exact <= limits.max
+        values[index] = int(exact) if fits[index] else 0
+
+
+def _to_text(array: pa.Array, dtype: str) -> Checked:
+    kind = array.type
+    whole = pa.types.is_integer(kind) or (pa.types.is_decimal(kind) and kind.scale == 0)
+    if whole or pa.types.is_boolean(kind) or pa.types.is_date(kind):
+        array = array.cast(pa.string())
+    elif kind not in (pa.string(), pa.binary()):
+        return _wrong_type(array, dtype, "text or a whole number")
+    checked = Checked(array.view(element_type(dtype)), nulls(array) if array.null_count else None)
+    if dtype == "string" and bytes_of(array)[0].max(initial=0) > 127:
+        try:
+            checked.values.validate(full=True)
+        except pa.ArrowInvalid:
+            broken = np.array([not _is_utf8(each) for each in array.view(pa.binary()).to_pylist()])
+            checked.values = pc.if_else(broken, "", checked.values)
+            checked.refuse(
+                broken, 'is not valid UTF-8; for CSV or JSON set `encoding`, such as "windows-1252"'
+            )
+    return checked
+
+
+def _is_utf8(value: bytes | None) -> bool:
+    try:
+        (value or b"").decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _to_classes(array: pa.Array, column: Column) -> Checked:
+    checked = _to_text(array, "string")
+    found = checked.values.fill_null("").dictionary_encode()
+    classes = Names(column.classes)
+    matches = [classes.index(name) for name in found.dictionary.to_pylist()]
+    indexes = np.array([-1 if match is None else match for match in matches], int)[found.indices.to_numpy()]
+    checked.refuse((indexes < 0) & ~nulls(array), f"is not one of the classes {listing(column.classes)}")
+    numbers = check(pa.array(np.maximum(indexes, 0)), Column(column.name, column.dtype, loose=column.loose))
+    return Checked(numbers.values, checked.missing, checked.problems + numbers.problems)
+
+
+def _to_times(array: pa.Array, dtype: str) -> Checked:
+    target = element_type(dtype)
+    if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        # Spark keeps microseconds, so finer times lose the rest.
+        return Checked(array.cast(target, safe=False), nulls(array))
+    if array.type != pa.string():
+        return _wrong_type(array, dtype, f"a {dtype}")
+    found = array.dictionary_encode()
+    times = pa.concat_arrays([pa.nulls(0, target), *(_read_time(each, target) for each in found.dictionary)])
+    checked = Checked(times.take(found.indices), nulls(array))
+    checked.refuse(flags(checked.values.is_null()) & ~nulls(array), f"is not an ISO 8601 {dtype}")
+    return checked
+
+
+def _read_time(text: pa.Scalar, target: pa.DataType) -> pa.Array:
+    for kind in (target, pa.timestamp("us")):
+        try:
+            return pa.repeat(text, 1).cast(kind).cast(target)
+        except pa.ArrowInvalid:
+            continue
+    return pa.nulls(1, target)

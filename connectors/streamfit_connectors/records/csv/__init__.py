@@ -1,0 +1,1 @@
+"""CSV, as programs write it and as people save it."""

@@ -1,0 +1,187 @@
+"""The CSV decoder."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator, Sequence
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..arrays import flags, lengths_of, pick
+from ..contract import Cause, Column, Decoded, Reject
+from ..files import wrong_format
+from ..formats import FormatOptions
+from ..infer import SAMPLE_RECORDS, text_dtype
+from ..lines import Run, TextFile, split_lines
+from ..messages import read_messages, sample_messages
+from ..rejects import BadInput, Faults, excerpt, file_runs, merge, no_rows, too_large
+from .fields import Fields
+from .layout import Layout, declared_layout, delimiter_choices, detect_layout
+from .quoting import CONTEXT, is_blank, join_lines
+from .rows import RowReader
+
+_SAMPLE_FIELDS = 200_000
+_NAME_THE_FIELDS = 'set `columns` to name the fields, such as ["label", "pixels[784]"]'
+
+
+class CsvFormat:
+    position_unit = "line"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        try:
+            text = TextFile(file, self._options)
+            layout = self._layout(text, ())
+            for run in text.runs((0, 1 << 62), CONTEXT) if layout.fields else ():
+                records, _, _ = _records(run, layout)
+                if len(records):
+                    return _infer(records, layout)
+        except BadInput:
+            pass
+        return []
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        sample = sample_messages(values, self._options, SAMPLE_RECORDS)
+        if not sample or not self._options.columns:
+            return []
+        groups = self._by_delimiter(_as_records(pa.array(sample, pa.binary())))
+        layout, records, _ = max(groups, key=lambda group: len(group[1]))
+        return _infer(records, layout)
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
+            faults = Faults(positions, lambda row: messages[row].as_py())
+            everything = np.arange(len(messages))
+            if not self._options.columns:
+                faults.add(everything, Cause.WRONG_FORMAT, f"a CSV message has no header; {_NAME_THE_FIELDS}")
+            elif reason := declared_layout(self._options, b",").names.lacking(columns):
+                faults.add(everything, Cause.MISSING_COLUMN, reason)
+            records = _as_records(messages)
+            faults.add(np.flatnonzero(lengths_of(records) == 1), Cause.EMPTY, "the message is blank")
+            several = flags(pc.match_substring_regex(records, r'^[^"\n]*(?:"[^"]*"[^"\n]*)*\n(?s:.)'))
+            faults.add(np.flatnonzero(several), Cause.MALFORMED, "the message holds several lines")
+            good = faults.good()
+            runs = [
+                run
+                for layout, group, rows in self._by_delimiter(pick(records, good))
+                for run in RowReader(layout, columns).read(group, positions[good[rows]])
+            ]
+            return merge(runs, columns, len(messages), faults.rejects())
+
+        return read_messages(values, columns, self._options, decode)
+
+    def _layout(self, text: TextFile, columns: Sequence[Column]) -> Layout:
+        if text.head.lstrip(b"[ \t\r\n").startswith(b"{") and b'":' in text.head[:4096]:
+            raise wrong_format("json", "CSV")
+        return detect_layout(text.head, self._options, columns)
+
+    def _read_span(
+        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        text = TextFile(file, self._options)
+        layout = self._layout(text, columns)
+        if not layout.fields:
+            reason = f"the file has no header; {_NAME_THE_FIELDS}"
+            yield from _refuse(text, span, layout, columns, Cause.WRONG_FORMAT, reason)
+            return
+        if lacking := layout.names.lacking(columns):
+            yield from _refuse(text, span, layout, columns, Cause.MISSING_COLUMN, lacking)
+            return
+        reader, limit, line = RowReader(layout, columns), self._options.max_record_bytes, 0
+        for run in text.runs(span, CONTEXT):
+            records, rows, consumed = _records(run, layout)
+            faults = Faults(line + rows, lambda row, records=records: records[row].as_py())  # type: ignore[misc]
+            faults.add(np.flatnonzero(lengths_of(records) > limit + 1), Cause.TOO_LARGE, too_large(limit))
+            good = faults.good()
+            yield merge(
+                reader.read(pick(records, good), line + rows[good]), columns, consumed, faults.rejects()
+            )
+            line += consumed
+
+    def _by_delimiter(self, records: pa.Array) -> Iterator[tuple[Layout, pa.Array, np.ndarray]]:
+        """Group messages by the first delimiter that gives the declared width, each judged by itself."""
+        rows = np.arange(len(records))
+        choices = delimiter_choices(self._options)
+        for delimiters in choices:
+            if not len(rows):
+                return
+            layout, rest = declared_layout(self._options, delimiters), pick(records, rows)
+            fits = Fields(rest, delimiters).counts == layout.width
+            if fits.any():
+                yield layout, pick(rest, np.flatnonzero(fits)), rows[fits]
+            rows = rows[~fits]
+        if len(rows):
+            yield declared_layout(self._options, choices[0]), pick(records, rows), rows
+
+
+def _records(run: Run, layout: Layout) -> tuple[pa.Array, np.ndarray, int]:
+    """A run's records, the lines that they start on, and its number of lines."""
+    lines = split_lines(run.data.replace(b"\r\n", b"\n") if b"\r" in run.data else run.data)
+    lines, skipped = join_lines(run, lines, layout.delimiters, layout.width)
+    skipped |= is_blank(lines, layout.delimiters)
+    if layout.header:
+        # Files that were joined end to end repeat it.
+        for header in (layout.header, codecs.BOM_UTF8 + layout.header):
+            skipped |= flags(pc.equal(lines, pa.scalar(header + b"\n", pa.binary())))
+    for offset in layout.titles:
+        if run.offset <= offset < run.offset + len(run.data):
+            skipped[run.data.count(b"\n", 0, offset - run.offset)] = True
+    rows = np.flatnonzero(~skipped)
+    return pick(lines, rows), rows, len(lines)
+
+
+def _refuse(
+    text: TextFile,
+    span: tuple[int, int],
+    layout: Layout,
+    columns: Sequence[Column],
+    cause: Cause,
+    reason: str,
+) -> Iterator[Decoded]:
+    """Count the records of a span that cannot be used."""
+    count = lines = 0
+    fault = None
+    try:
+        for run in text.runs(span, CONTEXT):
+            records, _, consumed = _records(run, layout)
+            count, lines = count + len(records), lines + consumed
+    except BadInput as error:
+        fault = error
+    start = excerpt(text.head.lstrip().partition(b"\n")[0])
+    yield no_rows(columns, [Reject(None, cause, reason, start, count)] if count else [], lines)
+    if fault:
+        raise fault
+
+
+def _as_records(messages: pa.Array) -> pa.Array:
+    bare = pc.ascii_rtrim(messages.view(pa.string()), "\r\n").view(pa.binary())
+    if flags(pc.starts_with(bare, codecs.BOM_UTF8)).any():
+        bare = pa.array([each.removeprefix(codecs.BOM_UTF8) for each in bare.to_pylist()], pa.binary())
+    return pc.binary_join_element_wise(bare, b"", b"\n")
+
+
+def _infer(records: pa.Array, layout: Layout) -> list[Column]:
+    fields = Fields(records, layout.delimiters)
+    rows = np.flatnonzero((fields.counts == layout.width) & ~fields.open_quote)
+    rows = rows[: max(_SAMPLE_FIELDS // layout.width, 20)]
+    if not len(rows):
+        return []
+    columns = []
+    for (name, length), places in zip(layout.fields, layout.places, strict=True):
+        if name and layout.names.index(name) is not None and places.stop <= layout.width:
+            cells = fields.take(rows, np.array(places)).drop_null().view(pa.binary()).to_pylist()
+            dtype = text_dtype((cell.decode(errors="replace") for cell in cells), layout.notation)
+            if length:
+                dtype = "string" if dtype == "string" else "float64"
+            columns.append(Column(name, dtype, (length,) if length else (), loose=True))
+    return columns

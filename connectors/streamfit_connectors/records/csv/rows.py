@@ -1,0 +1,136 @@
+"""CSV records of a known layout to checked rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from ..arrays import is_numeric
+from ..checks.rows import RowChecker
+from ..contract import Cause, Column, Decoded
+from ..names import sources
+from ..rejects import Faults
+from .digits import MAX_DIGITS, read_digits
+from .fields import Fields, tidy
+from .layout import Layout
+from .quoting import split_record
+
+_WIDE = 32  # With fewer short numbers in a row, the general path is as fast.
+
+
+class RowReader:
+    """Both paths end in the same checks, so which one a record takes does not show in the result."""
+
+    def __init__(self, layout: Layout, columns: Sequence[Column]) -> None:
+        self._layout = layout
+        self._columns = columns
+        self._places = [self._locate(column) for column in columns]
+
+    def read(self, records: pa.Array, positions: np.ndarray) -> list[Decoded]:
+        """Decode records that each end in a line feed."""
+        runs = []
+        if len(records) and (short := self._short_columns(records)):
+            run, done = self._read_short(records, positions, short)
+            runs.append(run)
+            rest = np.setdiff1d(np.arange(len(records)), done, assume_unique=True)
+            records, positions = records.take(rest), positions[rest]
+        if len(records):
+            runs.extend(self._read_any(records, positions))
+        return runs
+
+    def _locate(self, column: Column) -> np.ndarray:
+        """Where in a record the column's values are; -1 for a field that the file lacks."""
+        places: list[int] = []
+        for name in sources(column):
+            index = self._layout.names.index(name)
+            places.extend([-1] if index is None else self._layout.places[index])
+        return np.array([place if place < self._layout.width else -1 for place in places])
+
+    def _short_columns(self, records: pa.Array) -> set[int]:
+        """The columns that hold only short whole numbers in most of a few records, if they are many."""
+        width = self._layout.width
+        if width < _WIDE:
+            return set()
+        votes = np.zeros(width + 1, int)
+        for row in (0, len(records) // 2, len(records) - 1):
+            record = records[row].as_py()
+            cells = None if b'"' in record else split_record(record[:-1], self._layout.delimiters)
+            if cells and len(cells) == width:
+                votes[:width] += [len(cell) <= MAX_DIGITS and cell.isdigit() for cell in cells]
+        pairs = enumerate(zip(self._columns, self._places, strict=True))
+        short = {index for index, (column, places) in pairs if is_numeric(column) and votes[places].min() > 1}
+        covered = sum(len(self._places[index]) for index in short)
+        return short if covered >= max(_WIDE, 0.8 * sum(map(len, self._places))) else set()
+
+    def _read_short(
+        self, records: pa.Array, positions: np.ndarray, short: set[int]
+    ) -> tuple[Decoded, np.ndarray]:
+        numeric = np.zeros(self._layout.width, bool)
+        text_places: set[int] = set()
+        for index, places in enumerate(self._places):
+            if index in short:
+                numeric[places] = True
+            else:
+                text_places.update(places[places >= 0].tolist())
+        digits = read_digits(records, self._layout.delimiters, numeric, sorted(text_places))
+
+        def values(index: int, places: np.ndarray) -> pa.Array:
+            if index not in short:
+                by_row = zip(*(digits.texts[place] for place in places), strict=True)
+                return tidy(pa.array([cell for row in by_row for cell in row], pa.binary()).view(pa.string()))
+            adjacent = (np.diff(places) == 1).all()
+            block = (
+                digits.numbers[:, places[0] : places[-1] + 1] if adjacent else digits.numbers.take(places, 1)
+            )
+            return pa.array(block.ravel())
+
+        return self._check(records, positions, digits.rows, values), digits.rows
+
+    def _read_any(self, records: pa.Array, positions: np.ndarray) -> list[Decoded]:
+        layout = self._layout
+        fields = Fields(records, layout.delimiters)
+        faults = Faults(positions, lambda row: records[row].as_py())
+        faults.add(
+            np.flatnonzero(fields.open_quote), Cause.MALFORMED, "a quoted field is not properly closed"
+        )
+        vectors = any(length for _, length in layout.fields)
+        faults.add(
+            np.flatnonzero(fields.counts != layout.width),
+            Cause.WRONG_LENGTH if vectors else Cause.MALFORMED,
+            lambda row: (
+                f"the record has {fields.counts[row]} fields instead of {layout.width}"
+                + (f" ({_declared(layout)})" if vectors else "")
+            ),
+        )
+        rows = faults.good()
+        run = self._check(records, positions, rows, lambda _, places: fields.take(rows, places))
+        return [Decoded(run.rows, run.positions, [*faults.rejects(), *run.rejects], len(records))]
+
+    def _check(
+        self,
+        records: pa.Array,
+        positions: np.ndarray,
+        rows: np.ndarray,
+        values: Callable[[int, np.ndarray], pa.Array],
+    ) -> Decoded:
+        faults = Faults(positions[rows], lambda row: records[rows[row]].as_py())
+        checker = RowChecker(faults, 0, self._layout.notation)
+        for index, (column, places) in enumerate(zip(self._columns, self._places, strict=True)):
+            present = places >= 0
+            if present.all():
+                source = values(index, places)
+            elif present.any():
+                slots = np.arange(len(rows))[:, None] * present.sum() + np.cumsum(present) - 1
+                absent = np.tile(~present, len(rows))
+                source = values(index, places[present]).take(pa.array(slots.ravel(), mask=absent))
+            else:
+                source = pa.nulls(len(rows) * len(places))
+            several = len(places) > 1 or column.parts
+            checker.add(column, pa.FixedSizeListArray.from_arrays(source, len(places)) if several else source)
+        return checker.finish()
+
+
+def _declared(layout: Layout) -> str:
+    return ", ".join(f"{name}[{length}]" if length else name for name, length in layout.fields[:10])

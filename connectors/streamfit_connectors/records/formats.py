@@ -1,0 +1,143 @@
+"""The settings that say how records are decoded. Importing this loads no decoder."""
+
+from __future__ import annotations
+
+import json
+from importlib import import_module
+from typing import Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from .contract import Format
+from .names import fold, parse_declaration
+
+_DECODERS = {
+    "csv": ("csv.format", "CsvFormat"),
+    "json": ("json.format", "JsonFormat"),
+    "parquet": ("parquet", "ParquetFormat"),
+    "avro": ("avro.format", "AvroFormat"),
+    "tfrecord": ("tfrecord", "TfRecordFormat"),
+    "image": ("image", "ImageFormat"),
+}
+_APPLIES_TO = {
+    "columns": ("csv",),
+    "delimiter": ("csv",),
+    "decimal": ("csv",),
+    "encoding": ("csv", "json"),
+    "avro_schema": ("avro",),
+    "schema_registry": ("avro",),
+}
+
+
+class FormatOptions(BaseModel):
+    """The `[source]` keys that concern decoding."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal["csv", "json", "parquet", "avro", "tfrecord", "image"] = Field(
+        default="csv", description="How records are encoded. `json` is one object a line or message."
+    )
+    columns: tuple[str, ...] | None = Field(
+        default=None, description='Names the fields of CSV without a header: `["label", "pixels[784]"]`.'
+    )
+    delimiter: str | None = Field(
+        default=None, description="The character between CSV fields. Comma, semicolon, tab and bar are found."
+    )
+    decimal: Literal[".", ","] | None = Field(
+        default=None, description="The decimal mark in CSV, which settles what `1,234` and `1.234` mean."
+    )
+    encoding: str | None = Field(
+        default=None, description="Of text without a byte-order mark, such as `windows-1252`. Else UTF-8."
+    )
+    avro_schema: str | None = Field(
+        default=None, description="The schema that plain Avro messages were written with."
+    )
+    schema_registry: str | None = Field(
+        default=None, repr=False, description="The registry's URL, for Avro messages in Confluent's framing."
+    )
+    max_record_bytes: int = Field(
+        default=32 << 20, gt=0, le=1 << 29, description="The largest line, message, record or picture file."
+    )
+    max_nesting: int = Field(default=64, gt=0, le=200, description="The deepest nesting in JSON and Avro.")
+    max_image_pixels: int = Field(
+        default=64_000_000, gt=0, le=128_000_000, description="The largest picture, as width times height."
+    )
+    max_decompressed_bytes: int = Field(
+        default=64 << 30, gt=0, description="The most that a gzip file or a Parquet row group may expand to."
+    )
+    max_compression_ratio: int = Field(
+        default=500, gt=0, description="How many times its size a gzip file may expand to, once past 64 MiB."
+    )
+
+    @field_validator("columns")
+    @classmethod
+    def _check_columns(cls, columns: tuple[str, ...] | None) -> tuple[str, ...] | None:
+        if columns is not None and not columns:
+            raise ValueError("name at least one field, or leave the key out for files with a header")
+        seen = set()
+        for name, _ in map(parse_declaration, columns or ()):
+            if fold(name) in seen:
+                raise ValueError(f"{name!r} is named twice")
+            seen.add(fold(name))
+        return columns
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, mark: str | None) -> str | None:
+        if mark is not None and (len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n\0'):
+            raise ValueError(
+                'use one ASCII character that is no letter, digit or quote, such as ";" or "\\t"'
+            )
+        return mark
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f'{encoding!r} is not a text encoding, such as "windows-1252"') from None
+        return encoding
+
+    @field_validator("avro_schema")
+    @classmethod
+    def _check_schema(cls, schema: str | None) -> str | None:
+        if schema is not None:
+            from fastavro import parse_schema
+
+            try:
+                parse_schema(json.loads(schema))
+            except Exception as error:  # fastavro's errors share no base class
+                raise ValueError(f"not an Avro schema in JSON: {error}") from None
+        return schema
+
+    @field_validator("schema_registry")
+    @classmethod
+    def _check_registry(cls, url: str | None) -> str | None:
+        if url is not None and not (urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
+            raise ValueError("use a URL that starts with http:// or https://")
+        return url
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        for key, formats in _APPLIES_TO.items():
+            if getattr(self, key) is not None and self.format not in formats:
+                raise ValueError(f"`{key}` applies to format {' or '.join(formats)}, not {self.format}")
+        if self.avro_schema and self.schema_registry:
+            raise ValueError("set `avro_schema` for plain messages or `schema_registry`, not both")
+        if self.decimal and self.decimal == self.delimiter:
+            raise ValueError("`decimal` and `delimiter` must differ")
+        return self
+
+
+def make_format(options: FormatOptions) -> Format:
+    """The decoder that the options describe."""
+    module, name = _DECODERS[options.format]
+    # The decoder is pickled to the executors, and a subclass's fields may hold secrets.
+    own = FormatOptions.model_construct(**{key: getattr(options, key) for key in FormatOptions.model_fields})
+    decoder: Format = getattr(import_module(f".{module}", __package__), name)(own)
+    return decoder
+
+
+DEFAULTS = FormatOptions()

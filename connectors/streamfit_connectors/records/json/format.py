@@ -1,0 +1,176 @@
+"""The JSON decoder: one object a line or message."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ..arrays import bytes_of, lengths_of, pick
+from ..conform import conform, conform_objects
+from ..contract import Cause, Column, Decoded
+from ..files import wrong_format
+from ..formats import FormatOptions
+from ..infer import SAMPLE_RECORDS, infer_objects
+from ..lines import TextFile, split_lines
+from ..messages import read_messages, sample_messages
+from ..rejects import BadInput, Faults, file_runs, merge, too_large
+from .arrow import ArrowReader
+
+_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
+_SCHEMA_SAMPLE = 16
+_TO_LINES = "write one object a line (JSON Lines), as `jq -c '%s'` does"
+
+
+class JsonFormat:
+    position_unit = "line"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        with suppress(BadInput):
+            for run in self._open(file).runs((0, 1 << 62)):
+                if columns := infer_objects(self._readable(run.data.split(b"\n"), SAMPLE_RECORDS)):
+                    return columns
+        return []
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        return infer_objects(self._readable(sample_messages(values, self._options, SAMPLE_RECORDS)))
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
+            return self._decode(_trim(messages), positions, columns, len(messages))
+
+        return read_messages(values, columns, self._options, decode)
+
+    def _open(self, file: BinaryIO) -> TextFile:
+        text = TextFile(file, self._options)
+        head = text.head.lstrip()
+        lines = [line.strip() for line in head.split(b"\n", 50)[:50]]
+        if re.match(rb"\[\s*[{\]]", head) and not self._readable(lines[1:-2], 1):
+            raise BadInput(Cause.WRONG_FORMAT, f"the file is one JSON array; {_TO_LINES % '.[]'}")
+        if lines[0] == b"{" and not self._readable(lines, 1):
+            raise BadInput(
+                Cause.WRONG_FORMAT, f"the file's JSON objects span several lines; {_TO_LINES % '.'}"
+            )
+        if b"{" not in head and re.search(rb"[,;\t|]", lines[0]) and not head.startswith(b"["):
+            raise wrong_format("csv", "JSON")
+        return text
+
+    def _read_span(
+        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        line = 0
+        for run in self._open(file).runs(span):
+            lines = _trim(split_lines(run.data))
+            rows = np.flatnonzero(lengths_of(lines))
+            yield self._decode(pick(lines, rows), line + rows, columns, len(lines))
+            line += len(lines)
+
+    def _decode(
+        self, records: pa.Array, positions: np.ndarray, columns: Sequence[Column], consumed: int
+    ) -> Decoded:
+        """Arrow reads what it can, and Python the rest."""
+        runs = []
+        faults = Faults(positions, lambda row: records[row].as_py())
+        limit, pixels = self._options.max_record_bytes, self._options.max_image_pixels
+        faults.add(np.flatnonzero(lengths_of(records) > limit), Cause.TOO_LARGE, too_large(limit))
+        faults.add(np.flatnonzero(lengths_of(records) == 0), Cause.EMPTY, "the message is blank")
+        pending = ~faults.bad
+
+        plain = np.flatnonzero(pending & self._is_plain(records))
+        if len(plain):
+            spread = plain[:: -(-len(plain) // _SCHEMA_SAMPLE)]
+            reader = ArrowReader(self._readable(records.take(spread).to_pylist()), columns)
+            batch, rows = reader.read(pc.binary_join_element_wise(pick(records, plain), b"", b"\n"))
+            if batch is not None and len(read := plain[rows]):
+                pending[read] = False
+                runs.append(
+                    conform(
+                        batch,
+                        columns,
+                        positions=positions[read],
+                        record=lambda row: records[read[row]].as_py(),
+                    )
+                )
+
+        objects, parsed = [], []
+        for row, record in zip(np.flatnonzero(pending), records.filter(pending).to_pylist(), strict=True):
+            try:
+                objects.append(self._parse(record))
+                parsed.append(row)
+            except BadInput as error:
+                faults.add_one(row, error)
+        if objects:
+            runs.append(
+                conform_objects(
+                    objects,
+                    columns,
+                    positions=positions[parsed],
+                    record=lambda row: records[parsed[row]].as_py(),
+                    max_pixels=pixels,
+                )
+            )
+        return merge(runs, columns, consumed, faults.rejects())
+
+    def _is_plain(self, records: pa.Array) -> np.ndarray:
+        """Which records are safe for Arrow. Braces at both ends keep one from running into the next."""
+        data, starts = bytes_of(records)
+        if not len(data):
+            return np.zeros(len(records), bool)
+        braced = (data.take(starts[:-1], mode="clip") == ord("{")) & (data[starts[1:] - 1] == ord("}"))
+        openings = np.diff(np.searchsorted(np.flatnonzero(data | 0x20 == ord("{")), starts))
+        for row in np.flatnonzero(braced & (openings > self._options.max_nesting)):
+            braced[row] = _depth(records[row].as_py()) <= self._options.max_nesting
+        return braced
+
+    def _parse(self, record: bytes) -> dict[str, Any]:
+        limit = self._options.max_nesting
+        if record.count(b"{") + record.count(b"[") > limit and _depth(record) > limit:
+            raise BadInput(Cause.TOO_LARGE, f"the record is nested deeper than {limit}; raise `max_nesting`")
+        try:
+            value = json.loads(record.removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape"))
+        except json.JSONDecodeError as error:
+            problem = error.msg.removesuffix(" at")
+            raise BadInput(
+                Cause.MALFORMED, f"not valid JSON: {problem} at character {error.pos + 1}"
+            ) from None
+        except ValueError:
+            raise BadInput(Cause.BAD_VALUE, "a number has too many digits") from None
+        if not isinstance(value, dict):
+            raise BadInput(Cause.MALFORMED, "the record is JSON, but not an object")
+        return value
+
+    def _readable(self, records: list[bytes], most: int | None = None) -> list[dict[str, Any]]:
+        objects = []
+        for record in records:
+            if b"{" in record and len(record) <= self._options.max_record_bytes:
+                with suppress(BadInput):
+                    objects.append(self._parse(record))
+            if len(objects) == most:
+                break
+        return objects
+
+
+def _trim(records: pa.Array) -> pa.Array:
+    return pc.ascii_trim(records.view(pa.string()), " \t\r\n\x1a\x1e").view(pa.binary())
+
+
+def _depth(record: bytes) -> int:
+    # Setting this bit turns square brackets into braces.
+    marks = np.frombuffer(_STRING.sub(b"", record), np.uint8) | 0x20
+    steps = (marks == ord("{")).astype(np.int8) - (marks == ord("}"))
+    return int(np.cumsum(steps[steps != 0], dtype=np.int32).max(initial=0))

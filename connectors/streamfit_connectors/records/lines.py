@@ -1,0 +1,233 @@
+"""A text file as runs of whole UTF-8 lines, whatever its compression, encoding and line ends."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from . import files
+from .arrays import byte_strings
+from .contract import Cause
+from .formats import FormatOptions
+from .rejects import BadInput
+
+_HEAD_BYTES = 1 << 16
+_HEAD_LINES = 24
+_LONGEST_HEAD = 4 << 20
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+# Bytes that an encoding lacks become invalid UTF-8, so that only the value which holds them is rejected.
+_KEEP_INVALID = "streamfit.keep_invalid"
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", error.end))
+
+
+@dataclass(frozen=True)
+class Run:
+    """Whole lines, each with its line feed. A line over the size limit is cut just past it."""
+
+    data: bytes
+    offset: int
+    before: bytes = b""
+    """The whole lines around the run, as far as they were asked for."""
+    after: bytes = b""
+
+
+def split_lines(data: bytes) -> pa.Array:
+    """Lines that keep their line feeds."""
+    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+    return byte_strings(data, np.concatenate([[0], ends]))
+
+
+def to_utf8(data: bytes, encoding: str) -> bytes:
+    return data.decode(encoding, _KEEP_INVALID).encode("utf-8", "surrogatepass")
+
+
+def is_utf8(encoding: str | None) -> bool:
+    return encoding is None or codecs.lookup(encoding).name in ("utf-8", "utf-8-sig")
+
+
+class TextFile:
+    """Raises `BadInput` for a file that is not text."""
+
+    def __init__(self, file: BinaryIO, options: FormatOptions) -> None:
+        self._file = file
+        self._options = options
+        start = files.read_at(file, 0, _HEAD_BYTES)
+        self._gzipped = start.startswith(files.GZIP)
+        self._encoding, self._mark_length, self._bare_returns = "utf-8", 0, False
+        if self._gzipped:
+            start = self._head(1)
+        if not start or files.data_format(start) or files.foreign_kind(start):
+            raise files.misfit(start, options.format)
+        self._encoding, self._mark_length = _detect_encoding(start, options.encoding)
+        head = self._head(_HEAD_LINES)
+        if not files.is_text(head, (options.delimiter or "").encode()):
+            raise files.misfit(start, options.format)
+        if b"\n" not in head.rstrip() and b"\r" in head.rstrip():
+            self._bare_returns = True
+            head = head.replace(b"\r", b"\n")
+        if len(head) < _HEAD_BYTES and not head.strip():
+            raise BadInput(Cause.EMPTY, "the file is blank")
+        self.head = head
+        """The first bytes as UTF-8. The last line may be incomplete."""
+        self._splittable = not (self._gzipped or self._bare_returns) and is_utf8(self._encoding)
+
+    def runs(self, span: tuple[int, int], context: int = 0) -> Iterator[Run]:
+        """The lines that begin in the span, with `context` bytes of their neighbours."""
+        if span[0] >= span[1] or (span[0] and not self._splittable):
+            return
+        start, end = (max(each - self._mark_length, 0) for each in span)
+        if not self._splittable:
+            end = 1 << 63
+        origin = max(start - context - 1, 0)
+        buffer = _Lookahead(self.blocks(origin), origin, context)
+        if start and not buffer.skip_line(start - 1, end):
+            return
+        limit = self._options.max_record_bytes
+        while buffer.position < end and (run := buffer.take(end, limit)):
+            yield run
+        if buffer.position < end and buffer.fault:
+            raise buffer.fault
+
+    def blocks(self, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
+        """The content as UTF-8. Only a file that can be split takes an offset."""
+        if self._gzipped:
+            blocks = _without_start(files.gunzip(self._file, self._options), self._mark_length)
+        else:
+            blocks = files.raw_blocks(self._file, offset + self._mark_length, size)
+        if not is_utf8(self._encoding):
+            blocks = _transcode(blocks, self._encoding)
+        return (block.replace(b"\r", b"\n") for block in blocks) if self._bare_returns else blocks
+
+    def _head(self, lines: int) -> bytes:
+        head = b""
+        try:
+            for block in self.blocks(size=_HEAD_BYTES):
+                head += block
+                if len(head) >= _LONGEST_HEAD or (len(head) >= _HEAD_BYTES and head.count(b"\n") >= lines):
+                    break
+        except BadInput:
+            if not head.strip():
+                raise
+        return head
+
+
+class _Lookahead:
+    """A window on a stream of blocks, from which runs are cut."""
+
+    def __init__(self, blocks: Iterator[bytes], origin: int, context: int) -> None:
+        self._blocks = blocks
+        self._context = context
+        self._data = b""
+        self._origin = origin
+        self._ended = False
+        self.position = origin
+        self.fault: BadInput | None = None
+
+    def take(self, end: int, limit: int) -> Run | None:
+        offset = self.position
+        target = min(offset + files.BLOCK_BYTES, end)
+        reach = 1 << 16
+        while True:
+            self._load(target + reach)
+            cut = self._data.find(b"\n", target - 1 - self._origin) + 1
+            if cut or self._ended or reach > limit:
+                break
+            reach *= 2
+        if cut:
+            self.position = self._origin + cut
+            self._load(self.position + self._context)
+            stop = self.position
+        else:
+            stop = (
+                self._origin + self._data.rfind(b"\n") + 1 if self.fault else self._origin + len(self._data)
+            )
+            self.position = max(stop, offset)
+        data = self._data[offset - self._origin : self.position - self._origin]
+        before, after = self._around(offset, self.position)
+        if not cut and not self._ended:
+            self.skip_line(self.position, 1 << 63)
+            after = b""
+        self._forget()
+        if not data:
+            return None
+        return Run(data if data.endswith(b"\n") else data + b"\n", offset, before, after)
+
+    def skip_line(self, start: int, end: int) -> bool:
+        """Move past the first line feed at or after `start`, unless there is none before `end`."""
+        while start < end:
+            self._load(start + 1)
+            if cut := self._data.find(b"\n", start - self._origin) + 1:
+                self.position = self._origin + cut
+                return True
+            self.position = start = max(start, self._origin + len(self._data))
+            self._forget()
+            if self._ended:
+                break
+        return False
+
+    def _around(self, start: int, stop: int) -> tuple[bytes, bytes]:
+        first, last = start - self._origin, stop - self._origin
+        before = self._data[max(first - self._context - 1, 0) : first]
+        if start > self._context:
+            before = before[before.find(b"\n") + 1 :]
+        after = self._data[last : last + self._context]
+        if after and self._ended and not self.fault and last + len(after) == len(self._data):
+            after = after.removesuffix(b"\n") + b"\n"
+        return before, after[: after.rfind(b"\n") + 1]
+
+    def _load(self, upto: int) -> None:
+        pieces, reached = [self._data], self._origin + len(self._data)
+        while reached <= upto and not self._ended:
+            try:
+                pieces.append(next(self._blocks))
+                reached += len(pieces[-1])
+            except StopIteration:
+                self._ended = True
+            except BadInput as error:
+                self._ended, self.fault = True, error
+        if len(pieces) > 1:
+            self._data = b"".join(pieces)
+
+    def _forget(self) -> None:
+        if (excess := self.position - self._context - 1 - self._origin) > 0:
+            self._data, self._origin = self._data[excess:], self._origin + excess
+
+
+def _detect_encoding(start: bytes, declared: str | None) -> tuple[str, int]:
+    for mark, encoding in _MARKS.items():
+        if start.startswith(mark):
+            return encoding, len(mark)
+    # UTF-16 without a mark shows in the zero that accompanies each ASCII character.
+    even, odd = start[0:512:2], start[1:512:2]
+    for zeros, letters, encoding in ((odd, even, "utf-16-le"), (even, odd, "utf-16-be")):
+        if zeros.count(0) * 2 > len(zeros) and 0 not in letters:
+            return encoding, 0
+    return declared or "utf-8", 0
+
+
+def _without_start(blocks: Iterator[bytes], length: int) -> Iterator[bytes]:
+    for block in blocks:
+        yield block[length:]
+        length = max(length - len(block), 0)
+
+
+def _transcode(blocks: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    decoder = codecs.getincrementaldecoder(encoding)(_KEEP_INVALID)
+    try:
+        for block in blocks:
+            yield decoder.decode(block).encode("utf-8", "surrogatepass")
+        yield decoder.decode(b"", final=True).encode("utf-8", "surrogatepass")
+    except UnicodeError as error:
+        raise BadInput(Cause.UNREADABLE_FILE, f"the file is not {encoding}: {error}") from None

@@ -1,0 +1,192 @@
+"""The Parquet decoder. A row group belongs to the span in which it begins."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .checks.batches import batch_leaves
+from .conform import conform
+from .contract import Cause, Column, Decoded, Reject
+from .files import misfit, read_at
+from .formats import FormatOptions
+from .infer import infer_batch
+from .messages import read_messages
+from .names import Names, fold, sources
+from .rejects import BadInput, Faults, file_runs, no_rows, too_large
+
+_BATCH_BYTES = 8 << 20
+_BATCH_ROWS = 1 << 16
+
+
+class _Source(io.RawIOBase):
+    """Remembers the file's own errors, because Arrow raises OSError for damaged content too."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._size = file.seek(0, io.SEEK_END)
+        self._position = 0
+        self._error: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = max((0, self._position, self._size)[whence] + offset, 0)
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        left = self._size - self._position
+        try:
+            data = (
+                read_at(self._file, self._position, left if size < 0 else min(size, left))
+                if left > 0
+                else b""
+            )
+        except Exception as error:
+            self._error = error
+            raise
+        self._position += len(data)
+        return data
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+            if self._error:
+                raise self._error from None
+            reason = f"the Parquet file is damaged or cut off: {str(error).strip()[:200]}"
+            raise BadInput(Cause.UNREADABLE_FILE, reason) from None
+
+
+class ParquetFormat:
+    position_unit = "record"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        with suppress(BadInput):
+            source, parquet = _open(file)
+            for group in range(parquet.num_row_groups):
+                with suppress(BadInput):
+                    for batch in self._batches(source, parquet, group, None, ()):
+                        return infer_batch(batch)
+        return []
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        return []
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        def refuse(messages: pa.Array, positions: np.ndarray) -> Decoded:
+            faults = Faults(positions, lambda row: messages[row].as_py())
+            reason = "Parquet is a format for files; set `format` to that of the messages"
+            faults.add(np.arange(len(messages)), Cause.WRONG_FORMAT, reason)
+            return no_rows(columns, faults.rejects())
+
+        return read_messages(values, columns, self._options, refuse)
+
+    def _read_span(
+        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        source, parquet = _open(file)
+        wanted = [name for column in columns for name in sources(column)]
+        with source.decoding():
+            schema = parquet.schema_arrow
+            empty = pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema.names)
+            lacking = Names(name for name, _ in batch_leaves(empty, wanted)).lacking(columns)
+            groups = _groups_in(parquet.metadata, span, source.seek(0, io.SEEK_END))
+        if lacking:
+            count = sum(rows for _, rows in groups)
+            yield no_rows(
+                columns, [Reject(None, Cause.MISSING_COLUMN, lacking, count=count)] if count else [], count
+            )
+            return
+        steps = [fold(name).split(".") for name in wanted]
+        roots = {".".join(path[:end]) for path in steps for end in range(1, len(path) + 1)}
+        fields = [name for name in schema.names if fold(name) in roots]
+        position = 0
+        for group, rows in groups:
+            end = position + rows
+            try:
+                for batch in self._batches(source, parquet, group, fields or schema.names[:1], columns):
+                    positions = np.arange(position, position + batch.num_rows)
+                    run = conform(
+                        batch, columns, positions=positions, max_pixels=self._options.max_image_pixels
+                    )
+                    yield replace(run, consumed=batch.num_rows)
+                    position += batch.num_rows
+                if position < end:
+                    raise BadInput(Cause.UNREADABLE_FILE, "the Parquet file has fewer rows than it declares")
+            except BadInput as error:
+                lost = max(end - position, 1)
+                yield no_rows(columns, [Reject(position, error.cause, error.reason, count=lost)], lost)
+                position += lost
+
+    def _batches(
+        self,
+        source: _Source,
+        parquet: pq.ParquetFile,
+        group: int,
+        fields: list[str] | None,
+        columns: Sequence[Column],
+    ) -> Iterator[pa.RecordBatch]:
+        with source.decoding():
+            meta = parquet.metadata.row_group(group)
+            limit = self._options.max_decompressed_bytes
+            if meta.total_byte_size > limit:
+                reason = f"a row group expands to more than {limit:,} bytes; raise `max_decompressed_bytes`"
+                raise BadInput(Cause.TOO_LARGE, reason)
+            stored = meta.total_byte_size // max(meta.num_rows, 1)
+            if stored > self._options.max_record_bytes:
+                raise BadInput(Cause.TOO_LARGE, too_large(self._options.max_record_bytes))
+            # Encodings and pictures make a row larger in memory than in the file.
+            row_bytes = max(stored, sum(column.size for column in columns) * 4, 1 if columns else 1 << 15)
+            size = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
+            for batch in parquet.iter_batches(size, [group], fields, use_threads=False):
+                batch.validate()
+                yield batch
+
+
+def _open(file: BinaryIO) -> tuple[_Source, pq.ParquetFile]:
+    head = read_at(file, 0, 4096)
+    if not head.startswith(b"PAR1"):
+        raise misfit(head, "parquet")
+    source = _Source(file)
+    with source.decoding():
+        # Buffered reads keep a large row group from being loaded whole.
+        return source, pq.ParquetFile(
+            source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+
+
+def _groups_in(metadata: pq.FileMetaData, span: tuple[int, int], size: int) -> list[tuple[int, int]]:
+    """The index and row count of each row group that begins in the span."""
+    groups, start = [], 0
+    for index in range(metadata.num_row_groups):
+        group = metadata.row_group(index)
+        if group.num_columns:
+            # Whatever a damaged footer claims, each group falls in one span, and in order.
+            start = min(max(start, group.column(0).data_page_offset), size - 1)
+        if span[0] <= start < span[1] and group.num_rows > 0:
+            groups.append((index, group.num_rows))
+    return groups
