@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -12,6 +11,7 @@ from kafka import KafkaAdminClient
 
 from tests.services import spark_kafka_jars
 from tests.services.process import Jvm, ServiceError, accepts_connections
+from tests.support import wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tests.services"]
@@ -32,13 +32,6 @@ def launch(tmp_path):
     for process in launched:
         process.kill()
         process.communicate()
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_gone(process):

@@ -1,0 +1,120 @@
+"""Puts Spark's Kafka connector, which no Spark distribution ships, on the classpath."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from streamfit_connectors.kafka.errors import KafkaSetupError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+ARTIFACT = "spark-sql-kafka-0-10"
+# One class from each jar. Without the later ones, a query starts and then dies with NoClassDefFoundError.
+_CLASSES = {
+    ARTIFACT: "org/apache/spark/sql/kafka010/KafkaSourceProvider.class",
+    "spark-token-provider-kafka-0-10": "org/apache/spark/kafka010/KafkaConfigUpdater.class",
+    "kafka-clients": "org/apache/kafka/clients/consumer/KafkaConsumer.class",
+    "commons-pool2": "org/apache/commons/pool2/PooledObject.class",
+}
+
+
+def coordinates(spark_version: str, scala_version: str) -> str:
+    """Maven coordinates. A vendor's build, such as 3.5.1-amzn-0, gets the release that it is based on."""
+    release = re.match(r"\d+\.\d+\.\d+(-preview\d*)?", spark_version)
+    scala = ".".join(scala_version.split(".")[:2])
+    return f"org.apache.spark:{ARTIFACT}_{scala}:{release[0] if release else spark_version}"
+
+
+def session_coordinates(spark: SparkSession) -> str:
+    jvm: Any = spark.sparkContext._jvm
+    return coordinates(spark.version, jvm.scala.util.Properties.versionNumberString())
+
+
+def installed_coordinates() -> str:
+    """For the Spark that PySpark would start, found without starting it."""
+    jars = _spark_home() / "jars"
+    for jar in jars.glob("spark-core_*.jar"):
+        scala, _, version = jar.stem.removeprefix("spark-core_").partition("-")
+        return coordinates(version, scala)
+    raise KafkaSetupError(f"{jars} has no spark-core jar, so Spark's version is unknown. Check SPARK_HOME.")
+
+
+def connector_conf(conf: Mapping[str, str], jars: Sequence[str] = ()) -> dict[str, str]:
+    """The settings to lay over the user's `conf` before Spark starts, so that it has the connector.
+
+    Empty if it would have it anyway. With `jars`, nothing is downloaded.
+    """
+    conf = {**_spark_defaults(), **conf}
+    if jars:
+        return _extended(conf, "spark.jars", [found for jar in jars for found in _expand(jar)])
+    if _has_connector(conf):
+        return {}
+    return _extended(conf, "spark.jars.packages", [installed_coordinates()])
+
+
+def require_connector(spark: SparkSession) -> None:
+    """Raises KafkaSetupError, with the way to add it, unless the session can read Kafka."""
+    loader = spark._jsparkSession.sharedState().jarClassLoader()
+    missing = [jar for jar, resource in _CLASSES.items() if loader.getResource(resource) is None]
+    if missing:
+        raise KafkaSetupError(
+            f"This Spark session cannot read Kafka: it lacks {', '.join(missing)}. Jars must be named before "
+            f"Spark starts: pass `--packages {session_coordinates(spark)}` to spark-submit, or set "
+            "spark.jars.packages to that. With no internet, use `--jars` or source.connector_jars."
+        )
+
+
+def _extended(conf: Mapping[str, str], key: str, additions: list[str]) -> dict[str, str]:
+    present = [item.strip() for item in conf.get(key, "").split(",") if item.strip()]
+    return {key: ",".join(dict.fromkeys([*present, *additions]))}
+
+
+def _expand(jar: str) -> list[str]:
+    if ":/" in jar:
+        return [jar]
+    path = Path(jar).absolute()
+    found = [path] if path.is_file() else sorted(path.glob("*.jar"))
+    if not found:
+        raise KafkaSetupError(
+            f"{path}, named by source.connector_jars, is neither a jar nor a folder of jars."
+        )
+    return [str(file) for file in found]
+
+
+def _has_connector(conf: Mapping[str, str]) -> bool:
+    entries = [
+        str(_spark_home() / "jars" / "*"),
+        *os.environ.get("SPARK_DIST_CLASSPATH", "").split(os.pathsep),
+        *conf.get("spark.driver.extraClassPath", "").split(os.pathsep),
+        *conf.get("spark.jars", "").split(","),
+        *conf.get("spark.jars.packages", "").split(","),
+    ]
+    return any(
+        ARTIFACT in entry or ("*" in entry and any(Path(entry).parent.glob(f"*{ARTIFACT}*.jar")))
+        for entry in entries
+    )
+
+
+def _spark_defaults() -> dict[str, str]:
+    """A setting made in code replaces the one in spark-defaults.conf, so lists there must be carried over."""
+    file = Path(os.environ.get("SPARK_CONF_DIR") or _spark_home() / "conf") / "spark-defaults.conf"
+    try:
+        text = re.sub(r"\\\r?\n\s*", "", file.read_text(errors="replace"))
+    except OSError:
+        return {}
+    return dict(re.findall(r"^[ \t]*(spark\.[\w.]+)[ \t]*[=: \t][ \t]*(.*?)\s*$", text, re.MULTILINE))
+
+
+def _spark_home() -> Path:
+    if home := os.environ.get("SPARK_HOME"):
+        return Path(home)
+    spec = importlib.util.find_spec("pyspark")
+    if spec is None or spec.origin is None:
+        raise KafkaSetupError("PySpark is not installed, and SPARK_HOME is not set.")
+    return Path(spec.origin).parent

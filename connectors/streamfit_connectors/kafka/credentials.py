@@ -1,0 +1,149 @@
+"""Reads the secrets and PEM files that the security settings name."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import ssl
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
+
+from streamfit_connectors.kafka.errors import KafkaSetupError
+from streamfit_connectors.kafka.secrecy import Secret, silence_wire_logs
+from streamfit_connectors.kafka.settings import KafkaSecurity
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Contents, not paths, so that they work on hosts that lack the files."""
+
+    tls: bool = False
+    check_hostname: bool = True
+    ca: str | None = None
+    certificate: str | None = None
+    key: Secret | None = None
+    """Unencrypted PKCS#8 PEM, the one form that every Java version reads."""
+    mechanism: str | None = None
+    username: str | None = None
+    password: Secret | None = None
+
+    def __post_init__(self) -> None:
+        if self.key or self.password:
+            silence_wire_logs()
+
+    @property
+    def protocol(self) -> str:
+        return ("SASL_" if self.mechanism else "") + ("SSL" if self.tls else "PLAINTEXT")
+
+    def client_config(self) -> dict[str, Any]:
+        """Keyword arguments for any kafka-python client."""
+        config: dict[str, Any] = {"security_protocol": self.protocol}
+        if self.tls:
+            config["ssl_context"] = self._ssl_context()
+        if self.mechanism:
+            config["sasl_mechanism"] = self.mechanism
+            config["sasl_plain_username"] = self.username
+            config["sasl_plain_password"] = self.password
+        return config
+
+    def _ssl_context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname = self.check_hostname
+        if self.ca:
+            context.load_verify_locations(cadata=self.ca)
+            # Java trusts any certificate that it is given, not only roots.
+            context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+        else:
+            context.load_default_certs()
+        if self.certificate and self.key:
+            # The ssl module takes keys only from files, so this one is written under a throwaway password.
+            password = secrets.token_hex(32).encode()
+            locked = serialization.load_pem_private_key(self.key.encode(), None).private_bytes(
+                Encoding.PEM, PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password)
+            )
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(locked + self.certificate.encode())
+                file.flush()
+                context.load_cert_chain(file.name, password=password)
+        return context
+
+
+def load_credentials(security: KafkaSecurity) -> Credentials:
+    """Raises KafkaSetupError, naming the setting, when something is missing or unreadable."""
+    ca = certificate = key = None
+    if security.ca_file:
+        ca = certificates_from(read_file(security.ca_file, "security.ca_file"), "security.ca_file")
+    if security.certificate_file and security.key_file:
+        setting = "security.certificate_file"
+        certificate = certificates_from(read_file(security.certificate_file, setting), setting)
+        key_password = _secret("key_password", security.key_password_env, security.key_password_file)
+        key = key_from(
+            read_file(security.key_file, "security.key_file"), key_password, certificate, "security.key_file"
+        )
+    return Credentials(
+        tls=security.uses_tls,
+        check_hostname=security.check_hostname,
+        ca=ca,
+        certificate=certificate,
+        key=key,
+        mechanism=security.sasl,
+        username=security.username,
+        password=_secret("password", security.password_env, security.password_file),
+    )
+
+
+def read_file(path: Path, setting: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise KafkaSetupError(f"Cannot read {path}, named by {setting}: {error.strerror}.") from None
+
+
+def certificates_from(pem: bytes, setting: str) -> str:
+    """The certificates alone, without any key that shares their file."""
+    try:
+        found = x509.load_pem_x509_certificates(pem)
+    except ValueError:
+        raise KafkaSetupError(
+            f"{setting} holds no PEM certificate. For a Java store, use `keytool -exportcert -rfc`."
+        ) from None
+    return "".join(certificate.public_bytes(Encoding.PEM).decode() for certificate in found)
+
+
+def key_from(pem: bytes, password: str | None, certificate: str, setting: str) -> Secret:
+    """Converts a key in any PEM form, and checks that it belongs to the first of the certificates."""
+    try:
+        key = serialization.load_pem_private_key(pem, password.encode() if password else None)
+    except TypeError:
+        problem = "is not encrypted, yet has a password" if password else "is encrypted, and has no password"
+        raise KafkaSetupError(f"The key in {setting} {problem} in the settings.") from None
+    except (ValueError, UnsupportedAlgorithm):
+        hint = ", or its password is wrong" if password else ""
+        raise KafkaSetupError(f"{setting} holds no PEM private key{hint}.") from None
+    if key.public_key() != x509.load_pem_x509_certificate(certificate.encode()).public_key():
+        raise KafkaSetupError(f"The key in {setting} does not belong to the client's certificate.")
+    return Secret(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, serialization.NoEncryption()).decode())
+
+
+def _secret(name: str, variable: str | None, file: Path | None) -> Secret | None:
+    if variable:
+        place = f"The variable {variable}, named by security.{name}_env,"
+        data = os.fsencode(os.environ.get(variable, ""))
+    elif file:
+        place = f"The file {file}, named by security.{name}_file,"
+        data = read_file(file, f"security.{name}_file").rstrip(b"\r\n")
+    else:
+        return None
+    if not data:
+        raise KafkaSetupError(f"{place} is {'not set or ' if variable else ''}empty on the driver.")
+    try:
+        return Secret(data.decode("utf-8-sig"))
+    except UnicodeDecodeError:
+        raise KafkaSetupError(f"{place} is not UTF-8 text.") from None

@@ -1,0 +1,17 @@
+"""What can go wrong with Kafka. No message holds a secret."""
+
+
+class KafkaSetupError(Exception):
+    """A secret, a certificate or a jar is missing or unusable. Trying again will not help."""
+
+
+class BrokerError(Exception):
+    """A call to the brokers failed. The client stays usable."""
+
+
+class BrokerUnreachable(BrokerError):
+    """No answer came before the deadline."""
+
+
+class BrokerRefused(BrokerError):
+    """The brokers said no: a wrong password, an untrusted certificate, a missing right, a group in use."""

@@ -1,0 +1,88 @@
+"""Turns the settings into options for Spark's Kafka source."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+from streamfit_connectors.kafka.connector import require_connector
+from streamfit_connectors.kafka.credentials import Credentials, load_credentials
+from streamfit_connectors.kafka.offsets import format_offsets
+from streamfit_connectors.kafka.secrecy import Secret
+from streamfit_connectors.kafka.settings import KafkaOptions
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+_REDACTION = "spark.sql.redaction.options.regex"
+_SECRET_OPTIONS = r"kafka\.(sasl\.jaas\.config|ssl\.keystore\.key)"
+
+
+def read_stream(spark: SparkSession, options: KafkaOptions) -> DataFrame:
+    """Spark's Kafka rows: key, value, topic, partition, offset and timestamp."""
+    require_connector(spark)
+    # Spark's default redaction hides the secrets, but a cluster may have replaced it.
+    redacted = spark.conf.get(_REDACTION) or "(?!)"
+    if _SECRET_OPTIONS not in redacted:
+        spark.conf.set(_REDACTION, f"{redacted}|{_SECRET_OPTIONS}")
+    return spark.readStream.format("kafka").options(**spark_options(options)).load()
+
+
+def spark_options(options: KafkaOptions) -> dict[str, str]:
+    """For `spark.readStream.format("kafka")`. Reads the secrets, and raises KafkaSetupError if it cannot."""
+    if options.topic_pattern:
+        # Spark looks for the pattern anywhere in a name, so "clicks" would also read "clicks-dead-letters".
+        topics = {"subscribePattern": f"^(?:{options.topic_pattern})$"}
+    else:
+        topics = {"subscribe": ",".join(options.topics)}
+    return {
+        "kafka.bootstrap.servers": ",".join(options.bootstrap_servers),
+        "kafka.isolation.level": "read_committed",
+        "kafka.allow.auto.create.topics": "false",
+        "maxOffsetsPerTrigger": str(options.max_records_per_batch),
+        "failOnDataLoss": "true" if options.on_data_loss == "fail" else "false",
+        **topics,
+        **_starting(options),
+        **_security(load_credentials(options.security)),
+    }
+
+
+def _starting(options: KafkaOptions) -> dict[str, str]:
+    starting = options.starting
+    if isinstance(starting, datetime):
+        return {
+            "startingTimestamp": str(round(starting.timestamp() * 1000)),
+            # Otherwise a partition with nothing that recent fails the query.
+            "startingOffsetsByTimestampStrategy": "latest",
+        }
+    if isinstance(starting, dict):
+        offsets = {(topic, n): offset for topic, table in starting.items() for n, offset in table.items()}
+        return {"startingOffsets": format_offsets(offsets)}
+    return {"startingOffsets": starting}
+
+
+def _security(credentials: Credentials) -> dict[str, str]:
+    """Spark hides an option whose name or value has the word "password" or "secret". Both secrets do."""
+    config = {"security.protocol": credentials.protocol}
+    if not credentials.check_hostname:
+        config["ssl.endpoint.identification.algorithm"] = ""
+    if credentials.ca:
+        config["ssl.truststore.type"] = "PEM"
+        config["ssl.truststore.certificates"] = credentials.ca
+    if credentials.certificate:
+        config["ssl.keystore.type"] = "PEM"
+        config["ssl.keystore.certificate.chain"] = credentials.certificate
+        config["ssl.keystore.key"] = Secret(f"secret\n{credentials.key}")  # PEM ignores text before BEGIN
+    if credentials.mechanism:
+        module = "plain.PlainLoginModule" if credentials.mechanism == "PLAIN" else "scram.ScramLoginModule"
+        config["sasl.mechanism"] = credentials.mechanism
+        config["sasl.jaas.config"] = Secret(
+            f"org.apache.kafka.common.security.{module} required "
+            f"username={_quote(credentials.username)} password={_quote(credentials.password)};"
+        )
+    return {f"kafka.{key}": value for key, value in config.items()}
+
+
+def _quote(text: str | None) -> str:
+    escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "\n": "\\n", "\r": "\\r"})
+    return f'"{(text or "").translate(escapes)}"'

@@ -1,0 +1,219 @@
+"""The keys of a Kafka source. Secrets are only named here; `credentials` reads them."""
+
+from __future__ import annotations
+
+import re
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+# A rejected input may be a password typed in the wrong place.
+_STRICT = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
+_STARTING = (
+    'must be "earliest", "latest", a time with its zone such as 2026-01-31T08:00:00Z, '
+    "or offsets by topic and partition such as { clicks = { 0 = 120, 1 = 95 } }"
+)
+
+
+class KafkaSecurity(BaseModel):
+    """Serves both Spark's connector and the client that measures lag."""
+
+    model_config = _STRICT
+
+    tls: bool | None = Field(
+        default=None, description="Encrypt connections. Implied by any of the TLS files."
+    )
+    ca_file: Path | None = Field(
+        default=None, description="PEM certificates to trust, in place of the system's."
+    )
+    certificate_file: Path | None = Field(default=None, description="The client's PEM certificate chain.")
+    key_file: Path | None = Field(default=None, description="The client's PEM private key.")
+    key_password_env: str | None = Field(
+        default=None, description="The variable that holds the key's password."
+    )
+    key_password_file: Path | None = Field(
+        default=None, description="The file that holds the key's password."
+    )
+    check_hostname: bool = Field(default=True, description="Require the broker's name in its certificate.")
+    sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = Field(
+        default=None, description="The SASL mechanism to log in with."
+    )
+    username: str | None = Field(default=None, min_length=1, description="The SASL user.")
+    password_env: str | None = Field(default=None, description="The variable that holds the SASL password.")
+    password_file: Path | None = Field(default=None, description="The file that holds the SASL password.")
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.tls or self.ca_file or self.certificate_file)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_inline_secrets(cls, data: Any) -> Any:
+        for key in ("password", "key_password"):
+            if isinstance(data, dict) and key in data:
+                raise ValueError(f"a secret cannot be written in the settings: use {key}_env or {key}_file")
+        return data
+
+    @field_validator("password_env", "key_password_env")
+    @classmethod
+    def _check_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError("must be the name of an environment variable, such as KAFKA_PASSWORD")
+        return name
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if bool(self.certificate_file) != bool(self.key_file):
+            raise ValueError("certificate_file and key_file go together; they may name the same file")
+        if self.tls is False and self.uses_tls:
+            raise ValueError("tls = false contradicts ca_file and certificate_file")
+        if not self.check_hostname and not self.uses_tls:
+            raise ValueError("check_hostname has no effect without tls = true")
+        if self.key_password_env and self.key_password_file:
+            raise ValueError("set key_password_env or key_password_file, not both")
+        if (self.key_password_env or self.key_password_file) and not self.key_file:
+            raise ValueError("a key password needs key_file")
+        return self
+
+    @model_validator(mode="after")
+    def _check_sasl(self) -> Self:
+        if self.password_env and self.password_file:
+            raise ValueError("set password_env or password_file, not both")
+        password = self.password_env or self.password_file
+        if self.sasl and not (self.username and password):
+            raise ValueError(f'sasl = "{self.sasl}" needs username, and password_env or password_file')
+        if not self.sasl and (self.username or password):
+            raise ValueError('a username or password needs sasl: "PLAIN", "SCRAM-SHA-256" or "SCRAM-SHA-512"')
+        return self
+
+
+class KafkaOptions(BaseModel):
+    """What to read from Kafka, and how."""
+
+    model_config = _STRICT
+
+    bootstrap_servers: tuple[str, ...] = Field(
+        min_length=1, description="Brokers as host:port, in a list or joined by commas."
+    )
+    topics: tuple[str, ...] = Field(default=(), description="The topics to read.")
+    topic_pattern: str | None = Field(
+        default=None,
+        min_length=1,
+        description="Read every topic whose whole name matches this regular expression.",
+    )
+    starting: Literal["earliest", "latest"] | datetime | dict[str, dict[int, int]] = Field(
+        default="earliest",
+        description='Where a new job starts: "earliest", "latest", a time, or given offsets.',
+    )
+    group: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A consumer group to mirror the model's offsets to, for lag tools.",
+    )
+    max_records_per_batch: int = Field(
+        default=100_000,
+        gt=0,
+        strict=True,
+        description="The most records in one micro-batch, over all partitions.",
+    )
+    on_data_loss: Literal["fail", "skip"] = Field(
+        default="fail", description="What to do when records were deleted before they were trained."
+    )
+    connector_jars: tuple[str, ...] = Field(
+        default=(),
+        description="Jars, folders of jars or URIs that hold Spark's connector, in place of a download.",
+    )
+    security: KafkaSecurity = Field(default=KafkaSecurity(), description="TLS and SASL.")
+
+    def relative_to(self, directory: Path) -> Self:
+        """A copy in which relative paths count from `directory`."""
+        files = {key: directory / path.expanduser() for key, path in self.security if isinstance(path, Path)}
+        jars = tuple(
+            jar if ":/" in jar else str(directory / Path(jar).expanduser()) for jar in self.connector_jars
+        )
+        return self.model_copy(
+            update={"security": self.security.model_copy(update=files), "connector_jars": jars}
+        )
+
+    @field_validator("bootstrap_servers", mode="before")
+    @classmethod
+    def _split_servers(cls, value: Any) -> Any:
+        return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("bootstrap_servers")
+    @classmethod
+    def _check_servers(cls, servers: tuple[str, ...]) -> tuple[str, ...]:
+        for number, server in enumerate(servers, 1):
+            match = re.fullmatch(r"(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})", server)
+            if not match or not 0 < int(match[1]) < 65536:
+                # Not quoted back: it may be a URL with a password in it.
+                raise ValueError(f"server {number} must be host:port, such as kafka-1:9092, with no scheme")
+        return servers
+
+    @field_validator("topics", "connector_jars", mode="before")
+    @classmethod
+    def _require_list(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError(f'must be a list, such as ["{value}"]')
+        return value
+
+    @field_validator("topics")
+    @classmethod
+    def _check_topics(cls, topics: tuple[str, ...]) -> tuple[str, ...]:
+        for topic in topics:
+            if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
+                raise ValueError(f"{topic!r} is not a topic's name; for a pattern, use topic_pattern")
+        return tuple(dict.fromkeys(topics))
+
+    @field_validator("topic_pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from None
+        # Java reads it too, inside a group that anchors it.
+        if re.search(r"\(\?P[<=]|\(\?#|^\(\?[a-z]+\)", pattern or ""):
+            raise ValueError("must have no named groups or comments, and flags only as (?i:...)")
+        return pattern
+
+    @field_validator("starting", mode="before")
+    @classmethod
+    def _parse_starting(cls, value: Any) -> Any:
+        """Gives one message, where the union would give one for each of its members."""
+        if value in ("earliest", "latest"):
+            return value
+        if isinstance(value, dict) and value and all(map(_is_offset_table, value.values())):
+            return value
+        try:
+            time = datetime.fromisoformat(value) if isinstance(value, str) else value
+        except ValueError:
+            raise ValueError(_STARTING) from None
+        if not isinstance(time, datetime) or time.tzinfo is None or time.timestamp() < 0:
+            raise ValueError(_STARTING)
+        return time
+
+    @model_validator(mode="after")
+    def _check_subscription(self) -> Self:
+        if self.topics and self.topic_pattern:
+            raise ValueError("set topics or topic_pattern, not both")
+        if not self.topics and not self.topic_pattern:
+            raise ValueError('name what to read: topics = ["..."] or topic_pattern')
+        if isinstance(self.starting, dict):
+            for topic in self.starting:
+                if topic not in self.topics and not re.fullmatch(self.topic_pattern or "(?!)", topic):
+                    raise ValueError(f"starting has offsets for {topic!r}, which this source does not read")
+            for topic in self.topics:
+                if topic not in self.starting:
+                    raise ValueError(f"starting has no offsets for {topic!r}; it must name every partition")
+        return self
+
+
+def _is_offset_table(table: Any) -> bool:
+    return (
+        isinstance(table, dict)
+        and bool(table)
+        and all(str(key).isdecimal() and type(offset) is int and offset >= 0 for key, offset in table.items())
+    )

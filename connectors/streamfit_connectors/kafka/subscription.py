@@ -1,0 +1,51 @@
+"""Which partitions of which cluster a stream reads."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamfit_connectors.kafka.credentials import Credentials, load_credentials
+from streamfit_connectors.kafka.offsets import Partition
+from streamfit_connectors.kafka.settings import KafkaOptions
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """Has one of `topics`, `pattern` and `assigned`."""
+
+    bootstrap_servers: tuple[str, ...]
+    topics: tuple[str, ...] = ()
+    pattern: str | None = None
+    whole_name: bool = True
+    """Whether `pattern` must match all of a topic's name. Left to itself, Spark accepts a part."""
+    assigned: frozenset[Partition] = frozenset()
+    read_committed: bool = True
+    credentials: Credentials = field(default_factory=Credentials)
+    obstacle: str | None = None
+    """Why lag cannot be measured, for a stream whose settings only Java understands."""
+
+    @classmethod
+    def of(cls, options: KafkaOptions) -> Subscription:
+        """Reads the secrets, and raises KafkaSetupError if it cannot."""
+        return cls(
+            options.bootstrap_servers,
+            topics=options.topics,
+            pattern=options.topic_pattern,
+            credentials=load_credentials(options.security),
+        )
+
+    @property
+    def named_topics(self) -> list[str] | None:
+        """None when topics are found by pattern."""
+        return None if self.pattern else sorted({*self.topics, *(topic for topic, _ in self.assigned)})
+
+    def includes(self, topic: str, partition: int) -> bool:
+        if self.pattern:
+            return (re.fullmatch if self.whole_name else re.search)(self.pattern, topic) is not None
+        return topic in self.topics or (topic, partition) in self.assigned
+
+    def client_config(self) -> dict[str, Any]:
+        """Keyword arguments for any kafka-python client."""
+        return {"bootstrap_servers": list(self.bootstrap_servers), **self.credentials.client_config()}

@@ -1,0 +1,91 @@
+import time
+
+import pytest
+
+from streamfit_connectors.kafka.broker import Broker, PartitionLag
+from streamfit_connectors.kafka.subscription import Subscription
+from tests.integration.kafka.support import broker_for, lag, numbers, options_for, transactions
+from tests.support import wait_until
+
+WEEK = 7 * 24 * 3600
+
+
+def test_400_trained_of_1000_leave_600_and_lag_rises_with_new_records(kafka, topic, broker):
+    kafka.add_partitions(topic, 2)
+    for partition in (0, 1):
+        kafka.produce(topic, numbers(0, 500), partition)
+    committed = {(topic, 0): 250, (topic, 1): 150}
+    assert lag(broker, committed) == {(topic, 0): 250, (topic, 1): 350}
+
+    kafka.produce(topic, numbers(0, 5))
+    assert lag(broker, committed) == {(topic, 0): 255, (topic, 1): 350}
+
+
+def test_a_partition_added_later_counts_from_its_start(kafka, topic, broker):
+    assert lag(broker, {(topic, 0): 0}) == {(topic, 0): 0}
+    kafka.add_partitions(topic, 2)
+    kafka.produce(topic, numbers(0, 9), partition=1)
+    kafka.delete_records(topic, before=2, partition=1)
+
+    assert lag(broker, {(topic, 0): 0}) == {(topic, 0): 0, (topic, 1): 7}
+    assert broker.lost({(topic, 0): 0}) == {}
+
+
+def test_age_and_headroom_follow_the_next_record_to_train(kafka):
+    topic = kafka.create_topic(config={"retention.ms": "3600000"})
+    now = int(time.time())
+    kafka.produce(topic, numbers(0, 4), timestamp_ms=(now - 900) * 1000)
+    kafka.produce(topic, numbers(4, 10), timestamp_ms=(now - 600) * 1000)
+    kafka.delete_records(topic, before=1)
+
+    with broker_for(options_for(kafka, topic)) as broker:
+        behind = broker.measure({(topic, 0): 4})[topic, 0]
+        caught_up = broker.measure({(topic, 0): 10})[topic, 0]
+
+    assert behind == PartitionLag(6, now - 600, 3, pytest.approx(3000, abs=60))
+    assert behind.seconds(now) == 600
+    assert caught_up == PartitionLag(0, None, 9, 3600)
+    assert caught_up.seconds(now) == 0
+
+
+@pytest.mark.parametrize("config", [{"retention.ms": "-1"}, {"cleanup.policy": "compact"}])
+def test_a_topic_that_never_deletes_by_age_has_no_headroom_in_seconds(kafka, config):
+    topic = kafka.create_topic(config=config)
+    with broker_for(options_for(kafka, topic)) as broker:
+        assert broker.measure({}) == {(topic, 0): PartitionLag(0, None, 0, None)}
+
+
+def test_markers_and_aborted_or_open_transactions_are_not_lag(kafka, topic, broker):
+    with transactions(kafka, topic) as write:
+        now = int(time.time())
+        write(numbers(0, 5), "commit")
+        write(numbers(5, 8), "abort")
+        write(numbers(8, 10), "commit", timestamp_ms=(now - 50) * 1000)
+        write(numbers(10, 12), "abort")
+        write(numbers(12, 14), None)
+        wait_until(lambda: broker.extents() == {(topic, 0): range(16)})
+
+        by_position = [lag(broker, {(topic, 0): offset})[topic, 0] for offset in range(20)]
+        assert by_position == [7, 6, 5, 4, 3, 2, 2, 2, 2, 2, 2, 1, 0, 0, 0, 0, 0, 0, 0, 0]
+        assert broker.measure({(topic, 0): 5})[topic, 0].oldest_timestamp == now - 50
+        assert broker.measure({(topic, 0): 12})[topic, 0].oldest_timestamp is None
+        with Broker(Subscription((kafka.address,), (topic,), read_committed=False)) as uncommitted:
+            assert lag(uncommitted, {}) == {(topic, 0): 14}
+
+
+def test_an_aborted_transaction_longer_than_one_fetch_is_not_lag(kafka, topic, broker):
+    with transactions(kafka, topic) as write:
+        write([bytes(500_000)] * 12, "abort")
+    wait_until(lambda: broker.extents() == {(topic, 0): range(13)})
+
+    assert broker.measure({}) == {(topic, 0): PartitionLag(0, None, 0, WEEK)}
+
+
+def test_records_larger_than_the_first_fetch_are_found_in_every_partition(kafka, topic, broker):
+    kafka.add_partitions(topic, 3)
+    now = int(time.time())
+    for partition in range(3):
+        kafka.produce(topic, [bytes(300_000)] * 2, partition, timestamp_ms=(now - partition) * 1000)
+
+    found = [(each.records, each.oldest_timestamp) for each in broker.measure({}).values()]
+    assert found == [(2, now), (2, now - 1), (2, now - 2)]

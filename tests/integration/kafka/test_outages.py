@@ -1,0 +1,48 @@
+import socket
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from streamfit_connectors.kafka.errors import BrokerUnreachable
+from streamfit_connectors.kafka.settings import KafkaOptions
+from tests.integration.kafka.support import broker_for, lag, numbers, options_for
+from tests.support import wait_until
+
+
+def test_a_stopped_broker_is_unreachable_and_the_same_client_recovers(kafka, topic):
+    kafka.produce(topic, numbers(0, 3))
+    with broker_for(options_for(kafka, topic), timeout=2) as broker:
+        assert lag(broker, {}) == {(topic, 0): 3}
+        ids = broker.topic_ids()
+        kafka.stop()
+        try:
+            with pytest.raises(BrokerUnreachable, match=f"measure lag at {kafka.address} within 2 s"):
+                broker.measure({})
+        finally:
+            kafka.start()
+        assert lag(broker, {}) == {(topic, 0): 3}
+        assert broker.topic_ids() == ids
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_silent_server_costs_the_timeout_and_leaks_nothing(tls):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        broker = broker_for(KafkaOptions(bootstrap_servers=address, topics=["a"], security={"tls": tls}), 0.5)
+        files, started = len(list(Path("/dev/fd").iterdir())), time.monotonic()
+
+        with pytest.raises(BrokerUnreachable, match=r"within 0\.5 s"):
+            broker.measure({})
+
+        assert time.monotonic() - started < 3
+        assert len(list(Path("/dev/fd").iterdir())) <= files
+        wait_until(lambda: not any(t.name.startswith("streamfit-kafka") for t in threading.enumerate()))
+
+
+def test_a_silent_bootstrap_server_is_passed_over(kafka, three_records):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        servers = [f"127.0.0.1:{silent.getsockname()[1]}", kafka.address]
+        with broker_for(KafkaOptions(bootstrap_servers=servers, topics=[three_records]), 3) as broker:
+            assert lag(broker, {}) == {(three_records, 0): 3}

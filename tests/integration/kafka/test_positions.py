@@ -1,0 +1,50 @@
+import pytest
+from kafka import KafkaConsumer
+
+from streamfit_connectors.kafka.errors import BrokerRefused
+from tests.integration.kafka.support import numbers
+from tests.support import wait_until
+
+
+def test_records_deleted_below_150_are_lost_to_a_model_at_100(kafka, topic, broker):
+    kafka.produce(topic, numbers(0, 200))
+    kafka.delete_records(topic, before=150)
+
+    assert broker.lost({(topic, 0): 100}) == {(topic, 0): range(100, 150)}
+    assert broker.lost({(topic, 0): 150}) == {}
+    measured = broker.measure({(topic, 0): 100})[topic, 0]
+    assert (measured.records, measured.headroom_records) == (50, 0)
+
+
+def test_a_recreated_topic_has_another_id_even_at_the_same_length(kafka, topic, broker):
+    kafka.produce(topic, numbers(0, 3))
+    before = broker.topic_ids()
+    assert list(before) == [topic]
+    assert broker.topic_ids() == before
+
+    kafka.delete_topic(topic)
+    assert (broker.topic_ids(), broker.measure({(topic, 0): 3})) == ({}, {})
+
+    kafka.create_topic(topic)
+    kafka.produce(topic, numbers(0, 3))
+    assert broker.topic_ids()[topic] != before[topic]
+
+
+def test_mirrored_offsets_show_in_the_group_and_may_go_back(kafka, topic, broker):
+    kafka.add_partitions(topic, 2)
+    broker.mirror(topic, {(topic, 0): 7, (topic, 1): 2, ("deleted-topic", 0): 1})
+    assert kafka.group_offsets(topic) == {(topic, 0): 7, (topic, 1): 2}
+
+    broker.mirror(topic, {(topic, 0): 4})
+    assert kafka.group_offsets(topic) == {(topic, 0): 4, (topic, 1): 2}
+
+
+def test_mirroring_to_a_group_with_consumers_is_refused(kafka, topic, broker):
+    consumer = KafkaConsumer(topic, bootstrap_servers=kafka.address, group_id=topic, enable_auto_commit=False)
+    try:
+        wait_until(lambda: consumer.poll(100) or consumer.assignment())
+        with pytest.raises(BrokerRefused, match="consumers are using it"):
+            broker.mirror(topic, {(topic, 0): 1})
+    finally:
+        consumer.close()
+    assert kafka.group_offsets(topic) == {}
