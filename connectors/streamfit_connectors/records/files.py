@@ -18,6 +18,7 @@ _GZIP_INPUT_BYTES = 1 << 16
 _FOREIGN = {
     PNG: "a PNG picture",
     JPEG: "a JPEG picture",
+    b"GIF87a": "a GIF picture",
     b"GIF89a": "a GIF picture",
     b"%PDF-": "a PDF document",
     b"PK\x03\x04": "a zip archive or a spreadsheet",
@@ -39,6 +40,11 @@ def read_at(file: BinaryIO, offset: int, size: int) -> bytes:
         pieces.append(piece)
         size -= len(piece)
     return b"".join(pieces)
+
+
+def is_first_span(file: BinaryIO, span: tuple[int, int]) -> bool:
+    """Whether the span answers for the file as a whole. An empty file has only the empty span."""
+    return span[0] == 0 and (span[1] > 0 or not read_at(file, 0, 1))
 
 
 def raw_blocks(file: BinaryIO, offset: int = 0, size: int | None = None) -> Iterator[bytes]:
@@ -69,21 +75,21 @@ def gunzip(file: BinaryIO, options: FormatOptions) -> Iterator[bytes]:
             data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
             full = len(block) == BLOCK_BYTES
             given += len(block)
-            _check_expansion(taken, given, options)
+            check_expansion("gzip", taken, given, options)
             if block:
                 yield block
     if not inflater.eof:
         raise BadInput(Cause.UNREADABLE_FILE, f"the gzip file is cut off after {given:,} bytes of content")
 
 
-def _check_expansion(taken: int, given: int, options: FormatOptions) -> None:
+def check_expansion(kind: str, taken: int, given: int, options: FormatOptions) -> None:
     if given > options.max_decompressed_bytes:
         limit = f"{options.max_decompressed_bytes:,} bytes; raise `max_decompressed_bytes`"
     elif given > max(_RATIO_APPLIES_FROM, taken * options.max_compression_ratio):
         limit = f"{options.max_compression_ratio} times its size; raise `max_compression_ratio`"
     else:
         return
-    raise BadInput(Cause.TOO_LARGE, f"the gzip file expands to more than {limit} to read it")
+    raise BadInput(Cause.TOO_LARGE, f"the {kind} file expands to more than {limit} to read it")
 
 
 def data_format(head: bytes) -> str | None:

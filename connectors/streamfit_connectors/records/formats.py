@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from importlib import import_module
 from typing import Literal, Self
 from urllib.parse import urlsplit
@@ -33,7 +32,7 @@ _APPLIES_TO = {
 class FormatOptions(BaseModel):
     """The `[source]` keys that concern decoding."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
     format: Literal["csv", "json", "parquet", "avro", "tfrecord", "image"] = Field(
         default="csv", description="How records are encoded. `json` is one object a line or message."
@@ -64,10 +63,10 @@ class FormatOptions(BaseModel):
         default=64_000_000, gt=0, le=128_000_000, description="The largest picture, as width times height."
     )
     max_decompressed_bytes: int = Field(
-        default=64 << 30, gt=0, description="The most that a gzip file or a Parquet row group may expand to."
+        default=64 << 30, gt=0, description="The most that gzip, Avro or a Parquet row group may expand to."
     )
     max_compression_ratio: int = Field(
-        default=500, gt=0, description="How many times its size a gzip file may expand to, once past 64 MiB."
+        default=500, gt=0, description="How many times its size gzip or Avro may expand to, once past 64 MiB."
     )
 
     @field_validator("columns")
@@ -104,19 +103,28 @@ class FormatOptions(BaseModel):
     @classmethod
     def _check_schema(cls, schema: str | None) -> str | None:
         if schema is not None:
-            from fastavro import parse_schema
+            from .avro.schema import Schema
+            from .rejects import BadInput
 
             try:
-                parse_schema(json.loads(schema))
-            except Exception as error:  # fastavro's errors share no base class
-                raise ValueError(f"not an Avro schema in JSON: {error}") from None
+                Schema(schema, max_nesting=1)
+            except BadInput as error:
+                raise ValueError(error.reason) from None
         return schema
 
     @field_validator("schema_registry")
     @classmethod
     def _check_registry(cls, url: str | None) -> str | None:
-        if url is not None and not (urlsplit(url).scheme in ("http", "https") and urlsplit(url).hostname):
-            raise ValueError("use a URL that starts with http:// or https://")
+        if url is None:
+            return None
+        try:
+            parts = urlsplit(url)
+            # An @ after the host means that a password's own / ? or # has ended the host early.
+            sound = parts.port != 0 and url.count("@") == parts.netloc.count("@")
+        except ValueError:  # Its text may quote the password.
+            sound = False
+        if not (sound and parts.scheme in ("http", "https") and parts.hostname):
+            raise ValueError("use http(s)://host:port, with any user:password@ percent-encoded")
         return url
 
     @model_validator(mode="after")

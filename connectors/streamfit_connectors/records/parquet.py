@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from .checks.batches import batch_leaves
 from .conform import conform
 from .contract import Cause, Column, Decoded, Reject
-from .files import misfit, read_at
+from .files import is_first_span, misfit, read_at
 from .formats import FormatOptions
 from .infer import infer_batch
 from .messages import read_messages
@@ -94,7 +94,7 @@ class ParquetFormat:
     def read_file(
         self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
     ) -> Iterator[Decoded]:
-        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def refuse(messages: pa.Array, positions: np.ndarray) -> Decoded:

@@ -43,6 +43,10 @@ def too_large(limit: int) -> str:
     return f"the record is larger than {limit:,} bytes; raise `max_record_bytes` to read it"
 
 
+def too_deep(limit: int) -> str:
+    return f"the record is nested deeper than {limit}; raise `max_nesting` to read it"
+
+
 class Faults:
     """The first thing that is wrong with each of a run of records."""
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from ..arrays import is_numeric, offsets_of
 from ..contract import Cause, Column
-from ..names import Names, listing
+from ..names import Names, is_required, listing
 from ..rejects import BadInput, Faults
 from .pictures import JPEG, PNG
 from .rows import show
@@ -71,6 +71,10 @@ class ObjectFields:
         kinds = set(map(type, values))
         if type(...) in kinds:
             values = [self._search(row, column) if each is ... else each for row, each in enumerate(values)]
+            if is_required(column):
+                absent = np.flatnonzero([each is ... for each in values])
+                self._faults.add(absent, Cause.MISSING_VALUE, lambda row: self._why_absent(row, column))
+            values = [None if each is ... else each for each in values]
             kinds = set(map(type, values))
         raw_vectors = is_numeric(column) and column.size > 1 and len(kinds - {_NONE}) > 1
         if raw_vectors or any(issubclass(kind, SEQUENCES) for kind in kinds):
@@ -89,7 +93,10 @@ class ObjectFields:
             self._faults.add_one(
                 row, BadInput(Cause.BAD_VALUE, f"several fields match {column.name}: {found}")
             )
-        return list(record.values())[matches[0]] if matches else None
+        return list(record.values())[matches[0]] if matches else ...
+
+    def _why_absent(self, row: int, column: Column) -> str:
+        return f"{column.name} is missing; found {listing(self._names_by_row[row].found) or 'no fields'}"
 
     def _lists(self, values: list[Any], column: Column) -> pa.Array:
         vectors = [self._vector(row, value, column) for row, value in enumerate(values)]

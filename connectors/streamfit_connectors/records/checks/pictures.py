@@ -22,8 +22,8 @@ def is_picture_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 or (len(shape) == 3 and shape[2] in _MODES)
 
 
-def decode_picture(data: bytes, shape: tuple[int, ...] | None, max_pixels: int) -> np.ndarray:
-    """Upright uint8 pixels, stretched to `shape` if there is one: (height, width[, channels])."""
+def decode_picture(data: bytes, shape: tuple[int, ...], max_pixels: int) -> np.ndarray:
+    """Upright uint8 pixels, stretched to (height, width) or (height, width, channels)."""
     from PIL import JpegImagePlugin, PngImagePlugin
 
     if not data.startswith((PNG, JPEG)):
@@ -44,20 +44,16 @@ def decode_picture(data: bytes, shape: tuple[int, ...] | None, max_pixels: int) 
         raise BadInput(Cause.MALFORMED, f"the picture is damaged: {error}") from None
 
 
-def _pixels(picture: Image, shape: tuple[int, ...] | None) -> np.ndarray:
+def _pixels(picture: Image, shape: tuple[int, ...]) -> np.ndarray:
     from PIL import Image, ImageOps
 
-    if shape:
-        side = 2 * max(shape[:2])
-        picture.draft(None, (side, side))  # JPEG decodes several times faster at a fraction of its size.
+    side = 2 * max(shape[:2])
+    picture.draft(None, (side, side))  # JPEG decodes several times faster at a fraction of its size.
     ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I"):
         # Pillow would clip 16-bit grey to white.
         picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
     if picture.mode == "P":
         picture = picture.convert("RGBA")
-    if not shape:
-        grey = picture.mode in ("1", "L", "LA")
-        return np.atleast_3d(np.asarray(picture.convert("L" if grey else "RGB")))
     picture = picture.convert(_MODES[shape[2] if len(shape) == 3 else 1])
     return np.asarray(picture.resize((shape[1], shape[0]), Image.Resampling.BILINEAR)).reshape(shape)

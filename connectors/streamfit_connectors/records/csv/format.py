@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from ..arrays import flags, lengths_of, pick
 from ..contract import Cause, Column, Decoded, Reject
-from ..files import wrong_format
+from ..files import is_first_span, wrong_format
 from ..formats import FormatOptions
 from ..infer import SAMPLE_RECORDS, text_dtype
 from ..lines import Run, TextFile, split_lines
@@ -56,7 +56,7 @@ class CsvFormat:
     def read_file(
         self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
     ) -> Iterator[Decoded]:
-        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:

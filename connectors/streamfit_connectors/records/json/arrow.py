@@ -88,7 +88,7 @@ class ArrowReader:
             if index is None:
                 return ~np.zeros(batch.num_rows, bool)
             array = fields[index][1]
-            if self._skips and array.null_count:
+            if is_required(column) and array.null_count:
                 doubtful |= nulls(array)
             if column.dtype in ("int64", "uint64"):
                 owners = np.arange(len(array))

@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 from ..arrays import bytes_of, lengths_of, pick
 from ..conform import conform, conform_objects
 from ..contract import Cause, Column, Decoded
-from ..files import wrong_format
+from ..files import is_first_span, wrong_format
 from ..formats import FormatOptions
 from ..infer import SAMPLE_RECORDS, infer_objects
 from ..lines import TextFile, split_lines
 from ..messages import read_messages, sample_messages
-from ..rejects import BadInput, Faults, file_runs, merge, too_large
+from ..rejects import BadInput, Faults, file_runs, merge, too_deep, too_large
 from .arrow import ArrowReader
 
 _STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
@@ -48,7 +48,7 @@ class JsonFormat:
     def read_file(
         self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
     ) -> Iterator[Decoded]:
-        return file_runs(self._read_span(file, columns, span), columns, span[0] == 0 < span[1])
+        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
@@ -140,7 +140,7 @@ class JsonFormat:
     def _parse(self, record: bytes) -> dict[str, Any]:
         limit = self._options.max_nesting
         if record.count(b"{") + record.count(b"[") > limit and _depth(record) > limit:
-            raise BadInput(Cause.TOO_LARGE, f"the record is nested deeper than {limit}; raise `max_nesting`")
+            raise BadInput(Cause.TOO_LARGE, too_deep(limit))
         try:
             value = json.loads(record.removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape"))
         except json.JSONDecodeError as error:

@@ -1,0 +1,153 @@
+"""The Avro decoder. A block of a container file belongs to the span in which it begins."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from ..contract import Cause, Column, Decoded, Reject
+from ..files import is_first_span
+from ..formats import FormatOptions
+from ..gather import RUN_BYTES, RUN_RECORDS, Parsed, Record, gather, parse_messages, parse_sample, sample
+from ..infer import infer_objects
+from ..rejects import BadInput, file_runs, no_rows, too_large
+from .container import MAGIC, Block, Container
+from .registry import fetch_schema
+from .schema import Schema
+
+_FRAME_BYTES = 5
+_given_schema = lru_cache(maxsize=16)(Schema)
+
+
+class AvroFormat:
+    """Reading messages raises `RegistryError` when their schema cannot be fetched."""
+
+    position_unit = "record"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        try:
+            container = Container(file, self._options)
+        except BadInput:
+            return []
+        return _infer(sample(self._records(container, (0, 1 << 62))), [container.schema])
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        reader = _MessageReader(self._options, ())
+        return _infer(parse_sample(values, self._options, reader.parse), reader.schemas())
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        return parse_messages(values, columns, self._options, _MessageReader(self._options, columns).parse)
+
+    def _read_span(
+        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        container = Container(file, self._options)
+        if not (lacking := container.schema.lacking(columns)):
+            yield from gather(self._records(container, span), columns, self._options)
+        elif count := sum(block.count for block in container.blocks(span)):
+            yield no_rows(columns, [Reject(None, Cause.MISSING_COLUMN, lacking, count=count)], count)
+
+    def _records(self, container: Container, span: tuple[int, int]) -> Iterator[Parsed]:
+        for block in container.blocks(span):
+            yield from _unpack(block, container.schema, self._options.max_record_bytes)
+
+
+def _unpack(block: Block, schema: Schema, limit: int) -> Iterator[Parsed]:
+    """Damage shifts all that follows and may show only at the block's end, so records are held back."""
+    if isinstance(block.content, BadInput):
+        yield Parsed(block.content, count=block.count)
+        return
+    stream = io.BytesIO(block.content)
+    held: list[Parsed] = []
+    left, start, released = block.count, 0, 0
+    try:
+        for _ in range(block.count):
+            if len(held) >= 16 * RUN_RECORDS or start - released >= 2 * RUN_BYTES:
+                yield from held
+                held, left, released = [], left - len(held), start
+            record = schema.read(stream)
+            size = stream.tell() - start
+            held.append(Parsed(BadInput(Cause.TOO_LARGE, too_large(limit)) if size > limit else record, size))
+            start += size
+        if start < len(block.content):
+            raise BadInput(Cause.MALFORMED, "bytes are left after the last record")
+    except BadInput as error:
+        held = [Parsed(BadInput(error.cause, f"an Avro block is unreadable: {error.reason}"), count=left)]
+    yield from held
+
+
+class _MessageReader:
+    """Lasts for one call, so that an unknown id is asked for once in it, and again in the next."""
+
+    def __init__(self, options: FormatOptions, columns: Sequence[Column]) -> None:
+        self._options = options
+        self._columns = columns
+        self._schemas: dict[bytes, Schema | BadInput] = {}
+
+    def schemas(self) -> list[Schema]:
+        return [schema for schema in self._schemas.values() if isinstance(schema, Schema)]
+
+    def parse(self, message: bytes) -> Record:
+        start = _FRAME_BYTES if self._options.schema_registry else 0
+        if (schema := self._schemas.get(frame := message[:start])) is None:
+            schema = self._schemas[frame] = self._find(frame)
+        if isinstance(schema, BadInput):
+            raise BadInput(schema.cause, schema.reason)
+        stream = io.BytesIO(message[start:])
+        try:
+            record: Any = schema.read(stream)
+            if extra := len(message) - start - stream.tell():
+                raise BadInput(Cause.MALFORMED, f"{extra} bytes are left after the Avro record")
+        except BadInput as error:
+            raise BadInput(error.cause, error.reason + ("" if start else _framing_hint(message))) from None
+        if isinstance(record, BadInput):
+            raise record
+        return record
+
+    def _find(self, frame: bytes) -> Schema | BadInput:
+        options = self._options
+        try:
+            if options.avro_schema:
+                schema = _given_schema(options.avro_schema, options.max_nesting)
+            elif not options.schema_registry:
+                return BadInput(Cause.WRONG_FORMAT, "Avro messages need `avro_schema` or `schema_registry`")
+            elif len(frame) < _FRAME_BYTES or frame[0]:
+                reason = "the message lacks Confluent's framing; for plain Avro set `avro_schema` instead"
+                return BadInput(Cause.WRONG_FORMAT, reason)
+            else:
+                schema = fetch_schema(options.schema_registry, int.from_bytes(frame[1:]), options.max_nesting)
+        except BadInput as error:
+            return error
+        lacking = schema.lacking(self._columns)
+        return BadInput(Cause.MISSING_COLUMN, lacking) if lacking else schema
+
+
+def _framing_hint(message: bytes) -> str:
+    if message.startswith(MAGIC):
+        return "; the message is a container file, not one record"
+    return "; if it has Confluent's framing, set `schema_registry` instead" if message[:2] == b"\0\0" else ""
+
+
+def _infer(records: list[Record], schemas: list[Schema]) -> list[Column]:
+    """The schema types the scalars, which may all be null in a sample. The records give the rest."""
+    columns = {column.name: column for column in infer_objects(records)}
+    for schema in schemas if records else ():
+        for name, dtype in schema.fields.items():
+            if name and dtype not in ("map", "array", "union"):
+                columns[name] = replace(columns.get(name, Column(name, dtype, loose=True)), dtype=dtype)
+    # A record that is null throughout the sample is known by its fields.
+    parents = {name[:end] for name in columns for end, letter in enumerate(name) if letter == "."}
+    return [column for name, column in columns.items() if name not in parents]

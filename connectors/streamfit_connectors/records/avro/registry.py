@@ -1,0 +1,96 @@
+"""Schemas by id, from a registry with Confluent's REST interface."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import json
+import urllib.request
+from functools import lru_cache
+from typing import Any
+from urllib.error import HTTPError, URLError
+from urllib.parse import quote, unquote_to_bytes, urlsplit
+
+from ..contract import Cause
+from ..rejects import BadInput
+from .schema import Schema
+
+_TIMEOUT_SECONDS = 20
+_LONGEST_ANSWER = 16 << 20
+_MOST_REFERENCES = 200
+_SCHEMA_NOT_FOUND = 40403
+
+
+class RegistryError(Exception):
+    """The registry gave no usable answer. The messages may well be sound, so they are not rejected."""
+
+
+@lru_cache(maxsize=1024)
+def fetch_schema(url: str, schema_id: int, max_nesting: int) -> Schema:
+    """Raises `BadInput` if the id names no Avro schema. An id never changes, so a process asks only once."""
+    registry = _Registry(url)
+    answer = registry.get(f"schemas/ids/{schema_id}")
+    if answer is None:
+        raise BadInput(Cause.MALFORMED, f"the schema registry at {registry.shown} has no schema {schema_id}")
+    if (kind := answer.get("schemaType", "AVRO")) != "AVRO":
+        raise BadInput(Cause.WRONG_FORMAT, f"schema {schema_id} is {kind}, not Avro")
+    return Schema(answer["schema"], max_nesting, registry.references(answer, set()))
+
+
+class _Registry:
+    def __init__(self, url: str) -> None:
+        self._url = urlsplit(url)
+        host = self._url.netloc.rpartition("@")[2]
+        self.shown = f"{self._url.scheme}://{host}{self._url.path.rstrip('/')}"
+        """The URL without credentials."""
+
+    def get(self, path: str) -> dict[str, Any] | None:
+        """An answer that holds a schema, or None if the registry says that there is none."""
+        status, body = self._request(path)
+        try:
+            answer = json.loads(body)
+        except (ValueError, RecursionError):
+            answer = None
+        answer = answer if isinstance(answer, dict) else {}
+        if status == 200 and isinstance(answer.get("schema"), str):
+            return answer
+        # Any web server can say 404. Only the registry's own code shows that the id is at fault.
+        if status == 404 and answer.get("error_code") == _SCHEMA_NOT_FOUND:
+            return None
+        suspect = "the user and password in" if status in (401, 403) else "the registry and the URL in"
+        raise self._error(f"answered HTTP {status} with no schema for /{path}; check {suspect}")
+
+    def references(self, answer: dict[str, Any], seen: set[str]) -> list[str]:
+        """The schemas that one depends on, each after its own dependencies."""
+        texts = []
+        for reference in answer.get("references") or ():
+            path = f"subjects/{quote(reference['subject'], safe='')}/versions/{int(reference['version'])}"
+            if path not in seen:
+                seen.add(path)
+                if len(seen) > _MOST_REFERENCES or (found := self.get(path)) is None:
+                    raise self._error(f"cannot resolve the reference /{path}; check the registry in")
+                texts += [*self.references(found, seen), found["schema"]]
+        return texts
+
+    def _request(self, path: str) -> tuple[int, bytes]:
+        query = f"?{self._url.query}" if self._url.query else ""
+        request = urllib.request.Request(f"{self.shown}/{path}{query}")
+        request.add_header("Accept", "application/vnd.schemaregistry.v1+json, application/json")
+        if self._url.username is not None:
+            login = unquote_to_bytes(f"{self._url.username}:{self._url.password or ''}")
+            request.add_unredirected_header("Authorization", f"Basic {base64.b64encode(login).decode()}")
+        try:
+            try:
+                response = urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS)
+            except HTTPError as refusal:
+                response = refusal
+            with response:
+                return response.status, response.read(_LONGEST_ANSWER)
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            cause = error.reason if isinstance(error, URLError) else error
+            # Only the system's own errors are sure not to quote the URL.
+            problem = cause if isinstance(cause, OSError) else type(cause).__name__
+            raise self._error(f"cannot be reached ({problem}); check the registry and the URL in") from None
+
+    def _error(self, problem: str) -> RegistryError:
+        return RegistryError(f"the schema registry at {self.shown} {problem} `schema_registry`")

@@ -1,0 +1,172 @@
+"""The decoder of `tf.train.Example`, in TFRecord files or as messages. It needs no TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from . import files
+from .contract import Cause, Column, Decoded
+from .formats import FormatOptions
+from .gather import Parsed, Record, gather, parse_messages, parse_sample, sample
+from .infer import infer_objects
+from .rejects import BadInput, file_runs, too_large
+
+_HEADER_BYTES = 12
+_CRC_BYTES = 4
+_DTYPES = {"float_list": np.float32, "int64_list": np.int64}
+
+
+class TfRecordFormat:
+    """Nothing marks where a record begins, so a file is not split."""
+
+    position_unit = "record"
+
+    def __init__(self, options: FormatOptions) -> None:
+        self._options = options
+
+    def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
+        return _infer(sample(self._records(file)))
+
+    def infer_values(self, values: pa.Array) -> list[Column]:
+        return _infer(parse_sample(values, self._options, _parse))
+
+    def read_file(
+        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
+    ) -> Iterator[Decoded]:
+        if not files.is_first_span(file, span):
+            return iter(())
+        return file_runs(gather(self._records(file), columns, self._options), columns, True)
+
+    def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
+        return parse_messages(values, columns, self._options, _parse)
+
+    def _records(self, file: BinaryIO) -> Iterator[Parsed]:
+        stream = _Stream(self._blocks(file))
+        limit = self._options.max_record_bytes
+        while header := stream.read(_HEADER_BYTES):
+            if len(header) < _HEADER_BYTES:
+                raise _cut_off()
+            if files.masked_crc(header[:8]) != header[8:]:
+                place = f"at byte {stream.position - _HEADER_BYTES:,}"
+                reason = f"a record's length fails its checksum {place}, so the rest of the file is lost"
+                raise BadInput(Cause.UNREADABLE_FILE, reason)
+            size = int.from_bytes(header[:8], "little")
+            data = stream.read(size, keep=size <= limit)
+            if len(checksum := stream.read(_CRC_BYTES)) < _CRC_BYTES:
+                raise _cut_off()
+            try:
+                if size > limit:
+                    raise BadInput(Cause.TOO_LARGE, too_large(limit))
+                if files.masked_crc(data) != checksum:
+                    raise BadInput(Cause.MALFORMED, "the record fails its checksum")
+                yield Parsed(_parse(data), size)
+            except BadInput as error:
+                yield Parsed(error)
+
+    def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
+        head = files.read_at(file, 0, _HEADER_BYTES)
+        # A record's length can begin with the two bytes that mark gzip.
+        gzipped = head.startswith(files.GZIP) and not files.data_format(head)
+        blocks = files.gunzip(file, self._options) if gzipped else files.raw_blocks(file)
+        head = b""
+        while len(head) < _HEADER_BYTES and (block := next(blocks, b"")):
+            head += block
+        if files.data_format(head) != "tfrecord":
+            raise files.misfit(head, "tfrecord")
+        return chain([head], blocks)
+
+
+class _Stream:
+    """Reads a number of bytes from a run of blocks."""
+
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._block = b""
+        self._at = 0
+        self.position = 0
+
+    def read(self, size: int, keep: bool = True) -> bytes:
+        pieces = []
+        while size:
+            if self._at == len(self._block):
+                self._block, self._at = next(self._blocks, b""), 0
+            if not (piece := self._block[self._at : self._at + size]):
+                break
+            self._at += len(piece)
+            self.position += len(piece)
+            size -= len(piece)
+            if keep:
+                pieces.append(piece)
+        return b"".join(pieces)
+
+
+def _cut_off() -> BadInput:
+    return BadInput(Cause.UNREADABLE_FILE, "the TFRecord file is cut off inside a record")
+
+
+def _parse(data: bytes) -> Record:
+    """A feature with one value becomes a scalar, and one with none is missing."""
+    try:
+        features = _example_parser()(data).features.feature
+    except DecodeError:
+        raise BadInput(Cause.MALFORMED, "the record is not a tf.train.Example") from None
+    record: dict[str, Any] = {}
+    # The order of a protobuf map differs from process to process.
+    for name in sorted(features):
+        feature = features[name]
+        kind = feature.WhichOneof("kind")
+        values = getattr(feature, kind).value if kind else ()
+        if len(values) < 2:
+            record[name] = values[0] if values else None
+        else:
+            record[name] = np.array(values, _DTYPES[kind]) if kind in _DTYPES else list(values)
+    if not record:
+        raise BadInput(Cause.MALFORMED, "the record is not a tf.train.Example, or has no features")
+    return record
+
+
+def _infer(records: list[Record]) -> list[Column]:
+    return infer_objects([{name: _as_text(value) for name, value in each.items()} for each in records])
+
+
+def _as_text(value: Any) -> Any:
+    """An Example has one type for text and bytes, so only the content tells them apart."""
+    if isinstance(value, list):
+        return [_as_text(each) for each in value]
+    try:
+        return value.decode() if isinstance(value, bytes) and files.is_text(value) else value
+    except UnicodeDecodeError:
+        return value
+
+
+@cache
+def _example_parser() -> Callable[[bytes], Any]:
+    """The messages of `tf.train.Example`, in a pool of their own so as not to clash with TensorFlow's."""
+    field = descriptor_pb2.FieldDescriptorProto
+    one = partial(field, label=field.LABEL_OPTIONAL, type=field.TYPE_MESSAGE)
+    many = partial(field, label=field.LABEL_REPEATED, number=1)
+    file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
+    feature = file.message_type.add(name="Feature")
+    feature.oneof_decl.add(name="kind")
+    lists = {"bytes": field.TYPE_BYTES, "float": field.TYPE_FLOAT, "int64": field.TYPE_INT64}
+    for number, (name, kind) in enumerate(lists.items(), 1):
+        file.message_type.add(name=name.title(), field=[many(name="value", type=kind)])
+        feature.field.append(one(name=f"{name}_list", number=number, type_name=name.title(), oneof_index=0))
+    features = file.message_type.add(
+        name="Features", field=[many(name="feature", type=field.TYPE_MESSAGE, type_name="FeatureEntry")]
+    )
+    key = one(name="key", number=1, type=field.TYPE_STRING)
+    value = one(name="value", number=2, type_name="Feature")
+    features.nested_type.add(name="FeatureEntry", field=[key, value]).options.map_entry = True
+    file.message_type.add(name="Example", field=[one(name="features", number=1, type_name="Features")])
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example")).FromString

@@ -1,0 +1,80 @@
+import json
+
+import pytest
+
+from streamfit_connectors.records.contract import Column
+
+from .reading import infer, read, receive
+from .writers import json_lines
+
+COLUMNS = [Column("user.age", "float32"), Column("label", "int32")]
+EVENTS = [{"user": {"age": n + 0.5, "city": "Köln"}, "label": n % 2} for n in range(3)]
+ROWS = [{"user.age": n + 0.5, "label": n % 2} for n in range(3)]
+CLEAN = json_lines(EVENTS).decode()
+SAVED = {
+    "clean": CLEAN,
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "crlf and blank lines": CLEAN.replace("\n", "\r\n\r\n"),
+    "letter case": CLEAN.replace("label", "Label", 2).replace("age", "AGE", 1),
+    "flattened": json_lines(ROWS),
+    "numbers as text": CLEAN.replace("0.5", '"0.5"'),
+    "booleans": CLEAN.replace('"label": 1', '"label": true'),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_rows(name):
+    result = read(SAVED[name], COLUMNS, format="json")
+    assert (result.rows, result.rejects) == (ROWS, [])
+
+
+def test_three_bad_records_among_a_hundred_are_rejected_with_origin_and_reason():
+    lines = ['{"x": [1, 2], "label": 1}'] * 103
+    lines[10], lines[20], lines[30] = '{"x": [1, 2], "lab', '{"x": [1, 2]}', '{"x": [1], "label": 1}'
+    result = read("\n".join(lines), [Column("x", "float32", (2,)), COLUMNS[1]], format="json")
+    assert len(result.rows) == 100
+    assert [(each.position, each.record) for each in result.rejects] == [(n, lines[n]) for n in (10, 20, 30)]
+    reasons = [each.reason for each in result.rejects]
+    assert reasons[0].startswith("not valid JSON")
+    assert reasons[1:] == ["label is missing; found x", "x has 1 value instead of 2"]
+
+
+@pytest.mark.parametrize(
+    "text", [json.dumps(EVENTS), json.dumps(EVENTS, indent=2), json.dumps(EVENTS[0], indent=2)], ids=range(3)
+)
+def test_json_that_is_not_in_lines_says_how_to_convert_it(text):
+    result = read(text, COLUMNS, format="json")
+    assert result.causes == {"wrong_format": 1}
+    assert "JSON Lines" in result.reason
+
+
+def test_a_message_may_span_lines():
+    assert receive([json.dumps(EVENTS[0], indent=2).encode()], COLUMNS, format="json").rows == ROWS[:1]
+
+
+def test_broken_records_do_not_join_or_split():
+    messages = [b'{"label": 1}{"label": 2}', b'{"a": {}', b', "label": 3}', b'{"label": 4}', b"[5]"]
+    result = receive(messages, COLUMNS[1:], format="json")
+    assert (result.rows, result.causes) == ([{"label": 4}], {"malformed": 4})
+
+
+def test_deep_nesting_is_refused_but_brackets_in_text_are_not():
+    values = [
+        b"[" * 63 + b"]" * 63,
+        b"[" * 64 + b"]" * 64,
+        b"[" * 10**5 + b"]" * 10**5,
+        b'"%s"' % (b"[" * 99),
+    ]
+    result = receive([b'{"label": 1, "a": %s}' % value for value in values], COLUMNS[1:], format="json")
+    assert (result.positions, result.causes) == ([0, 3], {"too_large": 2})
+
+
+def test_large_ids_keep_every_digit():
+    result = read(json_lines([{"id": 2**62 + 1}, {"id": 1.0}]), [Column("id", "int64")], format="json")
+    assert result.column("id") == [2**62 + 1, 1]
+
+
+def test_nested_fields_are_inferred_with_dots():
+    found = infer(CLEAN.encode(), format="json")
+    assert found == {"user.age": ("float64",), "user.city": ("string",), "label": ("int64",)}
