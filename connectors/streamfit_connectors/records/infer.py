@@ -19,7 +19,7 @@ from .checks.numerals import POINT, Notation, Reading, respell
 from .checks.objects import SEQUENCES, flatten, leaves
 from .checks.vectors import is_ml_vector, unpack
 from .contract import Column
-from .names import fold
+from .names import fold, parents_of
 from .rejects import Faults, printable
 
 SAMPLE_RECORDS = 1000
@@ -64,7 +64,7 @@ def infer_objects(records: Sequence[Mapping[str, Any]]) -> list[Column]:
             values = fields.setdefault(str(key) if name in record else name, [])
             if value is not None:
                 values.append(value)
-    parents = {name[:end] for name in fields for end, letter in enumerate(name) if letter == "."}
+    parents = parents_of(fields)
     columns = (_from_values(name, values) for name, values in fields.items() if values or name not in parents)
     return [column for column in columns if column and column.name == printable(column.name)]
 

@@ -11,6 +11,7 @@ from .contract import Column
 _GAP = re.compile(r"[\s_]+")
 _DECLARATION = re.compile(r"\s*([^\[\]\s][^\[\]]*?)\s*(?:\[\s*([1-9][0-9]{0,6})\s*\])?\s*")
 _NAMES_SHOWN = 30
+_LONGEST_PARENT = 2000
 
 
 @lru_cache(maxsize=8192)
@@ -64,6 +65,12 @@ def find_column(name: str, found: Iterable[str]) -> str | None:
 def sources(column: Column) -> tuple[str, ...]:
     """The fields that a column is read from."""
     return column.parts or (column.name,)
+
+
+def parents_of(names: Iterable[str]) -> set[str]:
+    """The records that dotted names reach into."""
+    heads = (name[:_LONGEST_PARENT] for name in names)
+    return {head[:end] for head in heads for end, letter in enumerate(head) if letter == "."}
 
 
 def is_required(column: Column) -> bool:

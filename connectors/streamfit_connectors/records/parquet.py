@@ -1,4 +1,4 @@
-"""The Parquet decoder. A row group belongs to the span in which it begins."""
+"""The Parquet decoder. Each row group belongs to one span."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import accumulate
 from typing import BinaryIO
 
 import numpy as np
@@ -24,6 +25,7 @@ from .rejects import BadInput, Faults, file_runs, no_rows, too_large
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 16
+_PROBE_ROWS = 32
 
 
 class _Source(io.RawIOBase):
@@ -161,6 +163,10 @@ class ParquetFormat:
                 raise BadInput(Cause.TOO_LARGE, too_large(self._options.max_record_bytes))
             # Encodings and pictures make a row larger in memory than in the file.
             row_bytes = max(stored, sum(column.size for column in columns) * 4, 1 if columns else 1 << 15)
+            if meta.num_rows > _PROBE_ROWS and _BATCH_BYTES // row_bytes > _PROBE_ROWS:
+                # A long value that repeats is stored once, so only real rows show their size.
+                first = next(parquet.iter_batches(_PROBE_ROWS, [group], fields, use_threads=False), None)
+                row_bytes = max(row_bytes, first.get_total_buffer_size() // _PROBE_ROWS if first else 0)
             size = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
             for batch in parquet.iter_batches(size, [group], fields, use_threads=False):
                 batch.validate()
@@ -180,13 +186,15 @@ def _open(file: BinaryIO) -> tuple[_Source, pq.ParquetFile]:
 
 
 def _groups_in(metadata: pq.FileMetaData, span: tuple[int, int], size: int) -> list[tuple[int, int]]:
-    """The index and row count of each row group that begins in the span."""
-    groups, start = [], 0
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
-        if group.num_columns:
-            # Whatever a damaged footer claims, each group falls in one span, and in order.
-            start = min(max(start, group.column(0).data_page_offset), size - 1)
-        if span[0] <= start < span[1] and group.num_rows > 0:
-            groups.append((index, group.num_rows))
-    return groups
+    """The index and row count of each row group that falls in the span.
+
+    Groups are placed by their share of the rows. Asking for a column's true offset would make Arrow abort
+    the process on some damaged footers.
+    """
+    counts = [max(metadata.row_group(index).num_rows, 0) for index in range(metadata.num_row_groups)]
+    total = sum(counts)
+    return [
+        (index, count)
+        for index, (count, before) in enumerate(zip(counts, accumulate(counts, initial=0), strict=False))
+        if count and span[0] <= before * size // total < span[1]
+    ]

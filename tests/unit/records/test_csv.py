@@ -123,3 +123,24 @@ def test_memory_does_not_grow_with_the_file(tmp_path):
         tracemalloc.stop()
     assert rows == 48_000
     assert peak + arrow_peak < 20 << 20
+
+
+def test_a_very_long_run_of_digits_is_refused_without_stalling():
+    digits = "1" * 500_000
+    result = read(f"label,{digits}x\n{digits}x,2\n3,4\n", COLUMNS[2:])
+    assert (result.rows, result.causes) == ([{"label": 3}], {"bad_value": 1})
+
+
+@pytest.mark.parametrize("name", ["clean", "utf-16", "gzip"])
+def test_records_are_found_across_the_edges_of_reads(monkeypatch, name):
+    monkeypatch.setattr("streamfit_connectors.records.files.BLOCK_BYTES", 13)
+    text = CLEAN + '3,"New\r\nYork",0\r\n' * 5
+    data = {"clean": text, "utf-16": text.encode("utf-16"), "gzip": gzip.compress(text.encode())}[name]
+    result = read(data, COLUMNS, [70])
+    assert (result.column("city"), result.rejects) == (["Zürich", "Köln", *["New\nYork"] * 5], [])
+
+
+def test_huge_records_are_judged_like_the_others():
+    result = read(f"label,note\n1,{'x' * 1_100_000}\n2{',' * 1_100_000}\n3,y\n", COLUMNS[2:])
+    assert result.column("label") == [1, 3]
+    assert result.reason == "the record has 1100001 fields instead of 2"

@@ -15,6 +15,7 @@ from ..files import is_first_span
 from ..formats import FormatOptions
 from ..gather import RUN_BYTES, RUN_RECORDS, Parsed, Record, gather, parse_messages, parse_sample, sample
 from ..infer import infer_objects
+from ..names import parents_of
 from ..rejects import BadInput, file_runs, no_rows, too_large
 from .container import MAGIC, Block, Container
 from .registry import fetch_schema
@@ -149,5 +150,5 @@ def _infer(records: list[Record], schemas: list[Schema]) -> list[Column]:
             if name and dtype not in ("map", "array", "union"):
                 columns[name] = replace(columns.get(name, Column(name, dtype, loose=True)), dtype=dtype)
     # A record that is null throughout the sample is known by its fields.
-    parents = {name[:end] for name in columns for end, letter in enumerate(name) if letter == "."}
+    parents = parents_of(columns)
     return [column for name, column in columns.items() if name not in parents]

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import fastavro
 
@@ -44,7 +44,7 @@ class Schema:
                 fastavro.parse_schema(_load(reference), self._named)
             # fastavro keeps the named types only with a record, and the root may be a union.
             wrapper = {"type": "record", "name": _WRAPPER, "fields": [{"name": "root", "type": _load(text)}]}
-            self._parsed: Any = fastavro.parse_schema(wrapper, self._named)
+            self._parsed = cast(dict[str, Any], fastavro.parse_schema(wrapper, self._named))
             self._root = self._parsed["fields"][0]["type"]
             self._is_safe = self._height(self._root, 0, {}) <= max_nesting
         except Exception as error:  # fastavro's errors share no base class

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 
 from ..arrays import flags, lengths_of, nulls
 
-PLAIN = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# A digit can match in only one way, or a long run of them would take quadratic time to refuse.
+PLAIN = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
 _WORDS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(rf"{PLAIN}|[+-]?(?:nan|inf|infinity)")

@@ -15,6 +15,7 @@ from ..names import Names, listing
 from .numerals import POINT, Notation, Reading, read_numbers, respell
 
 EXACT_IN_FLOAT = 2.0**53
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # What Python's dates can hold, counted from 1970.
 
 
 @dataclass
@@ -182,7 +183,11 @@ def _to_times(array: pa.Array, dtype: str) -> Checked:
     target = element_type(dtype)
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
         # Spark keeps microseconds, so finer times lose the rest.
-        return Checked(array.cast(target, safe=False), nulls(array))
+        checked = Checked(array.cast(target, safe=False), nulls(array))
+        ticks = checked.values.view(pa.int32() if dtype == "date" else pa.int64()).fill_null(0).to_numpy()
+        days = ticks if dtype == "date" else ticks // 86_400_000_000
+        checked.refuse((days < _FIRST_DAY) | (days > _LAST_DAY), "is outside the years 1 to 9999")
+        return checked
     if array.type != pa.string():
         return _wrong_type(array, dtype, f"a {dtype}")
     found = array.dictionary_encode()

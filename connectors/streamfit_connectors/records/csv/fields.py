@@ -19,6 +19,14 @@ def separators(data: np.ndarray, delimiters: bytes) -> np.ndarray:
     return mask
 
 
+def field_counts(records: pa.Array, delimiters: bytes) -> np.ndarray:
+    """As `Fields.counts`, without cutting the fields where no quote requires it."""
+    data, starts = bytes_of(records)
+    if (data == _QUOTE).any():
+        return Fields(records, delimiters).counts
+    return np.add.reduceat(separators(data, delimiters).view(np.uint8), starts[:-1], dtype=np.int32)
+
+
 class Fields:
     """The fields of records that each end in a line feed."""
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..arrays import flags, lengths_of, pick
+from ..arrays import bytes_of, flags, lengths_of, pick
 from ..contract import Cause, Column, Decoded, Reject
 from ..files import is_first_span, wrong_format
 from ..formats import FormatOptions
@@ -18,10 +18,10 @@ from ..infer import SAMPLE_RECORDS, text_dtype
 from ..lines import Run, TextFile, split_lines
 from ..messages import read_messages, sample_messages
 from ..rejects import BadInput, Faults, excerpt, file_runs, merge, no_rows, too_large
-from .fields import Fields
+from .fields import Fields, field_counts
 from .layout import Layout, declared_layout, delimiter_choices, detect_layout
 from .quoting import CONTEXT, is_blank, join_lines
-from .rows import RowReader
+from .rows import HUGE_BYTES, RowReader
 
 _SAMPLE_FIELDS = 200_000
 _NAME_THE_FIELDS = 'set `columns` to name the fields, such as ["label", "pixels[784]"]'
@@ -39,8 +39,8 @@ class CsvFormat:
             layout = self._layout(text, ())
             for run in text.runs((0, 1 << 62), CONTEXT) if layout.fields else ():
                 records, _, _ = _records(run, layout)
-                if len(records):
-                    return _infer(records, layout)
+                if columns := _infer(records, layout):
+                    return columns
         except BadInput:
             pass
         return []
@@ -68,8 +68,7 @@ class CsvFormat:
                 faults.add(everything, Cause.MISSING_COLUMN, reason)
             records = _as_records(messages)
             faults.add(np.flatnonzero(lengths_of(records) == 1), Cause.EMPTY, "the message is blank")
-            several = flags(pc.match_substring_regex(records, r'^[^"\n]*(?:"[^"]*"[^"\n]*)*\n(?s:.)'))
-            faults.add(np.flatnonzero(several), Cause.MALFORMED, "the message holds several lines")
+            faults.add(_with_several_lines(records), Cause.MALFORMED, "the message holds several lines")
             good = faults.good()
             runs = [
                 run
@@ -116,7 +115,7 @@ class CsvFormat:
             if not len(rows):
                 return
             layout, rest = declared_layout(self._options, delimiters), pick(records, rows)
-            fits = Fields(rest, delimiters).counts == layout.width
+            fits = field_counts(rest, delimiters) == layout.width
             if fits.any():
                 yield layout, pick(rest, np.flatnonzero(fits)), rows[fits]
             rows = rows[~fits]
@@ -170,7 +169,18 @@ def _as_records(messages: pa.Array) -> pa.Array:
     return pc.binary_join_element_wise(bare, b"", b"\n")
 
 
+def _with_several_lines(records: pa.Array) -> np.ndarray:
+    """The records that have a line break outside quotes."""
+    if np.count_nonzero(bytes_of(records)[0] == ord("\n")) == len(records):
+        return np.empty(0, int)
+    pattern = r'^[^"\n]*(?:"[^"]*"[^"\n]*)*\n(?s:.)'
+    return np.flatnonzero(flags(pc.match_substring_regex(records, pattern)))
+
+
 def _infer(records: pa.Array, layout: Layout) -> list[Column]:
+    records = records.filter(lengths_of(records) <= HUGE_BYTES + 32 * layout.width)
+    if not len(records):
+        return []
     fields = Fields(records, layout.delimiters)
     rows = np.flatnonzero((fields.counts == layout.width) & ~fields.open_quote)
     rows = rows[: max(_SAMPLE_FIELDS // layout.width, 20)]

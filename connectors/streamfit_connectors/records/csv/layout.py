@@ -19,7 +19,7 @@ _DELIMITERS = (b",", b";", b"\t", b"|")
 _LABEL_BAR = b",|"
 _SAMPLE_LINES = 60
 _HEADER_WITHIN = 30
-_NUMBER = re.compile(r"[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?")
+_NUMBER = re.compile(r"[+-]?(?:[0-9]*[.,])?[0-9]+(?:[eE][+-]?[0-9]+)?")
 _EXCEL_HINT = re.compile(rb'"?sep=([^\w"\x80-\xff])"?')
 
 

@@ -7,16 +7,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import is_numeric
+from ..arrays import is_numeric, lengths_of
 from ..checks.rows import RowChecker
 from ..contract import Cause, Column, Decoded
 from ..names import sources
-from ..rejects import Faults
+from ..rejects import Faults, no_rows
 from .digits import MAX_DIGITS, read_digits
 from .fields import Fields, tidy
 from .layout import Layout
-from .quoting import split_record
+from .quoting import count_fields, split_record
 
+HUGE_BYTES = 1 << 20
 _WIDE = 32  # With fewer short numbers in a row, the general path is as fast.
 
 
@@ -27,18 +28,46 @@ class RowReader:
         self._layout = layout
         self._columns = columns
         self._places = [self._locate(column) for column in columns]
+        self._short: set[int] = set()  # Kept from run to run while it suits most records.
 
     def read(self, records: pa.Array, positions: np.ndarray) -> list[Decoded]:
         """Decode records that each end in a line feed."""
         runs = []
-        if len(records) and (short := self._short_columns(records)):
+        if (huge := np.flatnonzero(lengths_of(records) > HUGE_BYTES)).size:
+            faults = self._screen(records, positions, huge)
+            runs.append(no_rows(self._columns, faults.rejects()))
+            records, positions = records.take(faults.good()), positions[faults.good()]
+        if len(records) and (short := self._short or self._short_columns(records)):
             run, done = self._read_short(records, positions, short)
+            self._short = short if len(done) * 2 > len(records) else set()
             runs.append(run)
             rest = np.setdiff1d(np.arange(len(records)), done, assume_unique=True)
             records, positions = records.take(rest), positions[rest]
         if len(records):
             runs.extend(self._read_any(records, positions))
         return runs
+
+    def _screen(self, records: pa.Array, positions: np.ndarray, huge: np.ndarray) -> Faults:
+        """Count the fields of huge records first, since cutting them takes many bytes for each."""
+        counts = np.full(len(records), self._layout.width)
+        for row in huge:
+            counts[row] = count_fields(records[row].as_py()[:-1], self._layout.delimiters) or counts[row]
+        faults = Faults(positions, lambda row: records[row].as_py())
+        self._check_widths(faults, counts)
+        return faults
+
+    def _check_widths(self, faults: Faults, counts: np.ndarray) -> None:
+        layout = self._layout
+        vectors = any(length for _, length in layout.fields)
+        declared = f" ({_declared(layout)})" if vectors else ""
+        faults.add(
+            np.flatnonzero(counts != layout.width),
+            Cause.WRONG_LENGTH if vectors else Cause.MALFORMED,
+            lambda row: (
+                f"the record has {counts[row]} field{'' if counts[row] == 1 else 's'}"
+                f" instead of {layout.width}{declared}"
+            ),
+        )
 
     def _locate(self, column: Column) -> np.ndarray:
         """Where in a record the column's values are; -1 for a field that the file lacks."""
@@ -95,15 +124,7 @@ class RowReader:
         faults.add(
             np.flatnonzero(fields.open_quote), Cause.MALFORMED, "a quoted field is not properly closed"
         )
-        vectors = any(length for _, length in layout.fields)
-        faults.add(
-            np.flatnonzero(fields.counts != layout.width),
-            Cause.WRONG_LENGTH if vectors else Cause.MALFORMED,
-            lambda row: (
-                f"the record has {fields.counts[row]} fields instead of {layout.width}"
-                + (f" ({_declared(layout)})" if vectors else "")
-            ),
-        )
+        self._check_widths(faults, fields.counts)
         rows = faults.good()
         run = self._check(records, positions, rows, lambda _, places: fields.take(rows, places))
         return [Decoded(run.rows, run.positions, [*faults.rejects(), *run.rejects], len(records))]
