@@ -23,9 +23,7 @@ def launch(tmp_path):
 
     def launch(*servers):
         environment = {**os.environ, "TMPDIR": str(tmp_path)}
-        launched.append(
-            subprocess.Popen([*COMMAND, *servers], cwd=ROOT, env=environment, stdout=subprocess.PIPE)
-        )
+        launched.append(subprocess.Popen([*COMMAND, *servers], cwd=ROOT, env=environment, stdout=subprocess.PIPE))
         return launched[-1]
 
     yield launch

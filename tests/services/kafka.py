@@ -30,9 +30,7 @@ class Kafka:
         self.directory = directory
         directory.mkdir(parents=True, exist_ok=True)
         self._controller, *self._ports = free_ports(1 + len(LISTENERS))
-        self.addresses = {
-            name: f"{LOOPBACK}:{port}" for name, port in zip(LISTENERS, self._ports, strict=True)
-        }
+        self.addresses = {name: f"{LOOPBACK}:{port}" for name, port in zip(LISTENERS, self._ports, strict=True)}
         self.address = self.addresses["PLAINTEXT"]
         self.certificates = make_certificates(directory / "tls")
         self._properties = directory / "server.properties"
@@ -111,8 +109,7 @@ class Kafka:
         producer = self.producer()
         try:
             sent = [
-                producer.send(topic, value, key=b"", partition=partition, timestamp_ms=timestamp_ms)
-                for value in values
+                producer.send(topic, value, key=b"", partition=partition, timestamp_ms=timestamp_ms) for value in values
             ]
             producer.flush(60)
             for future in sent:
@@ -149,9 +146,7 @@ class Kafka:
             "controller.listener.names": "CONTROLLER",
             "listeners": f"{listeners},CONTROLLER://{LOOPBACK}:{self._controller}",
             "advertised.listeners": listeners,
-            "listener.security.protocol.map": ",".join(
-                ["CONTROLLER:PLAINTEXT", *(f"{n}:{n}" for n in LISTENERS)]
-            ),
+            "listener.security.protocol.map": ",".join(["CONTROLLER:PLAINTEXT", *(f"{n}:{n}" for n in LISTENERS)]),
             "auto.create.topics.enable": "false",
             "ssl.keystore.type": "PEM",
             "ssl.keystore.location": self.certificates.broker,

@@ -116,6 +116,4 @@ class Jvm:
         self._process = self._reaper = None
 
     def _failure(self, what: str) -> ServiceError:
-        return ServiceError(
-            f"{self.name} {what}. Its log ends:\n{self.log.read_text(errors='replace')[-4000:]}"
-        )
+        return ServiceError(f"{self.name} {what}. Its log ends:\n{self.log.read_text(errors='replace')[-4000:]}")

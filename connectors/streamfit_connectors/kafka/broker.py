@@ -73,11 +73,7 @@ class Broker:
     def lost(self, committed: Offsets) -> dict[Partition, range]:
         """The offsets at or after `committed` that have been deleted, for the partitions that have any."""
         starts = self._call("look for deleted records", Cluster.starts)
-        return {
-            key: range(committed[key], start)
-            for key, start in starts.items()
-            if committed.get(key, start) < start
-        }
+        return {key: range(committed[key], start) for key, start in starts.items() if committed.get(key, start) < start}
 
     def extents(self) -> dict[Partition, range]:
         """The offsets that each partition holds now."""
@@ -121,9 +117,7 @@ class Broker:
                 self._wire.close()
                 self._seeds.rotate(-1)
                 if _is_final(error):
-                    raise BrokerRefused(
-                        f"{failure}: {error}. Check source.security, and the user's rights."
-                    ) from None
+                    raise BrokerRefused(f"{failure}: {error}. Check source.security, and the user's rights.") from None
                 if time.monotonic() + 2 * pause >= deadline:
                     raise BrokerUnreachable(
                         f"{failure} within {self._timeout:g} s: {error}. Check that the brokers are up, "

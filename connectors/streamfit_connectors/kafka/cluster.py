@@ -62,18 +62,14 @@ class Cluster:
 
         def request(topics: dict[str, list[int]]) -> Any:
             def wanted(name: str, n: int) -> Any:
-                return Topic.FetchPartition(
-                    partition=n, fetch_offset=positions[name, n], partition_max_bytes=max_bytes
-                )
+                return Topic.FetchPartition(partition=n, fetch_offset=positions[name, n], partition_max_bytes=max_bytes)
 
             return FetchRequest(
                 max_wait_ms=0,
                 min_bytes=0,
                 max_bytes=_MAX_RESPONSE_BYTES,
                 isolation_level=self._isolation,
-                topics=[
-                    Topic(topic=name, partitions=[wanted(name, n) for n in ns]) for name, ns in topics.items()
-                ],
+                topics=[Topic(topic=name, partitions=[wanted(name, n) for n in ns]) for name, ns in topics.items()],
                 forgotten_topics_data=[],
                 min_version=4,
                 max_version=12,  # later versions take ids in place of names
@@ -112,8 +108,7 @@ class Cluster:
             generation_id_or_member_epoch=-1,
             member_id="",
             topics=[
-                Topic(name=name, partitions=[committed(name, n) for n in ns])
-                for name, ns in _by_topic(offsets).items()
+                Topic(name=name, partitions=[committed(name, n) for n in ns]) for name, ns in _by_topic(offsets).items()
             ],
             max_version=8,
         )
@@ -131,9 +126,7 @@ class Cluster:
                 )
                 for name, ns in topics.items()
             ]
-            return ListOffsetsRequest(
-                replica_id=-1, isolation_level=self._isolation, topics=wanted, min_version=2
-            )
+            return ListOffsetsRequest(replica_id=-1, isolation_level=self._isolation, topics=wanted, min_version=2)
 
         responses = self._ask_leaders(self.leaders, request)
         results = _by_partition(self.leaders, ((t.name, t.partitions) for r in responses for t in r.topics))
@@ -148,10 +141,7 @@ class Cluster:
             if leader is None:
                 raise errors.LeaderNotAvailableError(f"{topic}-{number}")
             shares[leader].append((topic, number))
-        return [
-            self._wire.send(leader, request(_by_topic(share)), self._deadline)
-            for leader, share in shares.items()
-        ]
+        return [self._wire.send(leader, request(_by_topic(share)), self._deadline) for leader, share in shares.items()]
 
 
 def _by_topic(partitions: Iterable[Partition]) -> dict[str, list[int]]:
@@ -161,9 +151,7 @@ def _by_topic(partitions: Iterable[Partition]) -> dict[str, list[int]]:
     return topics
 
 
-def _by_partition(
-    asked: Iterable[Partition], topics: Iterable[tuple[str, list[Any]]]
-) -> dict[Partition, Any]:
+def _by_partition(asked: Iterable[Partition], topics: Iterable[tuple[str, list[Any]]]) -> dict[Partition, Any]:
     """Checks that each partition was answered, and without an error."""
     results = {(name, result.partition_index): result for name, listed in topics for result in listed}
     for topic, number in asked:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from streamfit_connectors.kafka.errors import KafkaSetupError
+from streamfit_connectors.spark.installation import spark_defaults, spark_home
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -38,7 +38,7 @@ def session_coordinates(spark: SparkSession) -> str:
 
 def installed_coordinates() -> str:
     """For the Spark that PySpark would start, found without starting it."""
-    jars = _spark_home() / "jars"
+    jars = spark_home() / "jars"
     for jar in jars.glob("spark-core_*.jar"):
         scala, _, version = jar.stem.removeprefix("spark-core_").partition("-")
         return coordinates(version, scala)
@@ -50,7 +50,7 @@ def connector_conf(conf: Mapping[str, str], jars: Sequence[str] = ()) -> dict[st
 
     Empty if it would have it anyway. With `jars`, nothing is downloaded.
     """
-    conf = {**_spark_defaults(), **conf}
+    conf = {**spark_defaults(), **conf}
     if jars:
         return _extended(conf, "spark.jars", [found for jar in jars for found in _expand(jar)])
     if _has_connector(conf):
@@ -81,40 +81,18 @@ def _expand(jar: str) -> list[str]:
     path = Path(jar).absolute()
     found = [path] if path.is_file() else sorted(path.glob("*.jar"))
     if not found:
-        raise KafkaSetupError(
-            f"{path}, named by source.connector_jars, is neither a jar nor a folder of jars."
-        )
+        raise KafkaSetupError(f"{path}, named by source.connector_jars, is neither a jar nor a folder of jars.")
     return [str(file) for file in found]
 
 
 def _has_connector(conf: Mapping[str, str]) -> bool:
     entries = [
-        str(_spark_home() / "jars" / "*"),
+        str(spark_home() / "jars" / "*"),
         *os.environ.get("SPARK_DIST_CLASSPATH", "").split(os.pathsep),
         *conf.get("spark.driver.extraClassPath", "").split(os.pathsep),
         *conf.get("spark.jars", "").split(","),
         *conf.get("spark.jars.packages", "").split(","),
     ]
     return any(
-        ARTIFACT in entry or ("*" in entry and any(Path(entry).parent.glob(f"*{ARTIFACT}*.jar")))
-        for entry in entries
+        ARTIFACT in entry or ("*" in entry and any(Path(entry).parent.glob(f"*{ARTIFACT}*.jar"))) for entry in entries
     )
-
-
-def _spark_defaults() -> dict[str, str]:
-    """A setting made in code replaces the one in spark-defaults.conf, so lists there must be carried over."""
-    file = Path(os.environ.get("SPARK_CONF_DIR") or _spark_home() / "conf") / "spark-defaults.conf"
-    try:
-        text = re.sub(r"\\\r?\n\s*", "", file.read_text(errors="replace"))
-    except OSError:
-        return {}
-    return dict(re.findall(r"^[ \t]*(spark\.[\w.]+)[ \t]*[=: \t][ \t]*(.*?)\s*$", text, re.MULTILINE))
-
-
-def _spark_home() -> Path:
-    if home := os.environ.get("SPARK_HOME"):
-        return Path(home)
-    spec = importlib.util.find_spec("pyspark")
-    if spec is None or spec.origin is None:
-        raise KafkaSetupError("PySpark is not installed, and SPARK_HOME is not set.")
-    return Path(spec.origin).parent

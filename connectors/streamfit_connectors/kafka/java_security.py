@@ -28,9 +28,7 @@ def credentials_from_java(config: Mapping[str, str], jvm: Any) -> Credentials:
         ca = _trusted(config, jvm) if tls else None
         certificate, key = _identity(config, jvm) if tls else (None, None)
     except Py4JError:
-        raise KafkaSetupError(
-            "The stream's key store or trust store cannot be opened on the driver."
-        ) from None
+        raise KafkaSetupError("The stream's key store or trust store cannot be opened on the driver.") from None
     return Credentials(
         tls=tls,
         check_hostname=bool(config.get("ssl.endpoint.identification.algorithm", "https").strip()),
@@ -48,8 +46,7 @@ def _login(config: Mapping[str, str]) -> tuple[str, str, Secret]:
     if mechanism not in ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"):
         raise KafkaSetupError(f"The stream logs in with {mechanism}; lag needs PLAIN or SCRAM.")
     options = {
-        name: re.sub(r"\\(.)", lambda escape: _JAAS_ESCAPES.get(escape[1], escape[1]), double or single)
-        or bare
+        name: re.sub(r"\\(.)", lambda escape: _JAAS_ESCAPES.get(escape[1], escape[1]), double or single) or bare
         for name, double, single, bare in _JAAS_OPTION.findall(config.get("sasl.jaas.config", ""))
     }
     if not (options.get("username") and options.get("password")) or options.get("tokenauth") == "true":
@@ -99,9 +96,7 @@ def _pem(config: Mapping[str, str], store: str, part: str) -> bytes | None:
 
 def _open_store(config: Mapping[str, str], store: str, jvm: Any) -> tuple[Any, list[str]]:
     file = jvm.java.io.File(config[f"ssl.{store}.location"])
-    opened = jvm.java.security.KeyStore.getInstance(
-        file, _characters(config.get(f"ssl.{store}.password"), jvm)
-    )
+    opened = jvm.java.security.KeyStore.getInstance(file, _characters(config.get(f"ssl.{store}.password"), jvm))
     return opened, list(jvm.java.util.Collections.list(opened.aliases()))
 
 

@@ -36,6 +36,7 @@ def recognise(stream: DataFrame) -> Subscription | None:
         whole_name=str(spark.conf.get(_CONSUMER_FETCHING)).lower() == "true",
         assigned=frozenset((topic, int(n)) for topic, numbers in assigned.items() for n in numbers),
         read_committed=options.get("kafka.isolation.level", "").strip().lower() == "read_committed",
+        skips_lost=options.get("failondataloss", "").strip().lower() == "false",
     )
     config = {key.removeprefix("kafka."): value for key, value in options.items() if key.startswith("kafka.")}
     try:

@@ -22,20 +22,12 @@ class KafkaSecurity(BaseModel):
 
     model_config = _STRICT
 
-    tls: bool | None = Field(
-        default=None, description="Encrypt connections. Implied by any of the TLS files."
-    )
-    ca_file: Path | None = Field(
-        default=None, description="PEM certificates to trust, in place of the system's."
-    )
+    tls: bool | None = Field(default=None, description="Encrypt connections. Implied by any of the TLS files.")
+    ca_file: Path | None = Field(default=None, description="PEM certificates to trust, in place of the system's.")
     certificate_file: Path | None = Field(default=None, description="The client's PEM certificate chain.")
     key_file: Path | None = Field(default=None, description="The client's PEM private key.")
-    key_password_env: str | None = Field(
-        default=None, description="The variable that holds the key's password."
-    )
-    key_password_file: Path | None = Field(
-        default=None, description="The file that holds the key's password."
-    )
+    key_password_env: str | None = Field(default=None, description="The variable that holds the key's password.")
+    key_password_file: Path | None = Field(default=None, description="The file that holds the key's password.")
     check_hostname: bool = Field(default=True, description="Require the broker's name in its certificate.")
     sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = Field(
         default=None, description="The SASL mechanism to log in with."
@@ -130,12 +122,8 @@ class KafkaOptions(BaseModel):
     def relative_to(self, directory: Path) -> Self:
         """A copy in which relative paths count from `directory`."""
         files = {key: directory / path.expanduser() for key, path in self.security if isinstance(path, Path)}
-        jars = tuple(
-            jar if ":/" in jar else str(directory / Path(jar).expanduser()) for jar in self.connector_jars
-        )
-        return self.model_copy(
-            update={"security": self.security.model_copy(update=files), "connector_jars": jars}
-        )
+        jars = tuple(jar if ":/" in jar else str(directory / Path(jar).expanduser()) for jar in self.connector_jars)
+        return self.model_copy(update={"security": self.security.model_copy(update=files), "connector_jars": jars})
 
     @field_validator("bootstrap_servers", mode="before")
     @classmethod

@@ -22,6 +22,7 @@ class Subscription:
     """Whether `pattern` must match all of a topic's name. Left to itself, Spark accepts a part."""
     assigned: frozenset[Partition] = frozenset()
     read_committed: bool = True
+    skips_lost: bool = False
     credentials: Credentials = field(default_factory=Credentials)
     obstacle: str | None = None
     """Why lag cannot be measured, for a stream whose settings only Java understands."""
@@ -33,6 +34,7 @@ class Subscription:
             options.bootstrap_servers,
             topics=options.topics,
             pattern=options.topic_pattern,
+            skips_lost=options.on_data_loss == "skip",
             credentials=load_credentials(options.security),
         )
 

@@ -39,9 +39,7 @@ def conform(
     fields = batch_leaves(batch, (name for column in columns for name in sources(column)))
     names = Names(name for name, _ in fields)
     if reason := names.lacking(columns):
-        return no_rows(
-            columns, [Reject(None, Cause.MISSING_COLUMN, reason, count=count)] if count else [], count
-        )
+        return no_rows(columns, [Reject(None, Cause.MISSING_COLUMN, reason, count=count)] if count else [], count)
 
     def describe(row: int) -> str:
         return ", ".join(f"{name}={show(value_at(array, row))}" for name, array in fields[:_FIELDS_SHOWN])
@@ -63,22 +61,14 @@ def conform_objects(
     max_pixels: int = DEFAULTS.max_image_pixels,
 ) -> Decoded:
     """The same for dictionaries. They have no common header, so an absent field is a missing value."""
-    faults = Faults(
-        np.arange(len(records)) if positions is None else positions, record or records.__getitem__
-    )
-    strays = [
-        row for row, each in enumerate(records) if type(each) is not dict and not isinstance(each, Mapping)
-    ]
+    faults = Faults(np.arange(len(records)) if positions is None else positions, record or records.__getitem__)
+    strays = [row for row, each in enumerate(records) if type(each) is not dict and not isinstance(each, Mapping)]
     faults.add(np.array(strays, int), Cause.MALFORMED, "the record has no named fields")
-    usable = (
-        [{} if bad else each for each, bad in zip(records, faults.bad, strict=True)] if strays else records
-    )
+    usable = [{} if bad else each for each, bad in zip(records, faults.bad, strict=True)] if strays else records
     return _check(faults, columns, ObjectFields(usable, faults, max_pixels).fetch, max_pixels)
 
 
-def _check(
-    faults: Faults, columns: Sequence[Column], fetch: Callable[[Column], pa.Array], max_pixels: int
-) -> Decoded:
+def _check(faults: Faults, columns: Sequence[Column], fetch: Callable[[Column], pa.Array], max_pixels: int) -> Decoded:
     checker = RowChecker(faults, max_pixels)
     for column in columns:
         checker.add_fields(column, fetch)

@@ -139,7 +139,5 @@ def misfit(head: bytes, wanted: str) -> BadInput:
     if kind := foreign_kind(head):
         return BadInput(Cause.UNREADABLE_FILE, f"the file is {kind}, not {title}")
     if is_text(head) and wanted not in ("csv", "json"):
-        return wrong_format(
-            "json" if head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") else "csv", title
-        )
+        return wrong_format("json" if head.lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[") else "csv", title)
     return BadInput(Cause.UNREADABLE_FILE, f"the file holds binary data that is not {title}")

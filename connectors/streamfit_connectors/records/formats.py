@@ -49,9 +49,7 @@ class FormatOptions(BaseModel):
     encoding: str | None = Field(
         default=None, description="Of text without a byte-order mark, such as `windows-1252`. Else UTF-8."
     )
-    avro_schema: str | None = Field(
-        default=None, description="The schema that plain Avro messages were written with."
-    )
+    avro_schema: str | None = Field(default=None, description="The schema that plain Avro messages were written with.")
     schema_registry: str | None = Field(
         default=None, repr=False, description="The registry's URL, for Avro messages in Confluent's framing."
     )
@@ -85,9 +83,7 @@ class FormatOptions(BaseModel):
     @classmethod
     def _check_delimiter(cls, mark: str | None) -> str | None:
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark.isalnum() or mark in '"\r\n\0'):
-            raise ValueError(
-                'use one ASCII character that is no letter, digit or quote, such as ";" or "\\t"'
-            )
+            raise ValueError('use one ASCII character that is no letter, digit or quote, such as ";" or "\\t"')
         return mark
 
     @field_validator("encoding")

@@ -81,16 +81,12 @@ class ImageFormat:
         if not len(positions):
             return no_rows(columns)
         pixels = self._options.max_image_pixels
-        return conform(
-            pa.record_batch(fields), columns, positions=positions, record=lambda _: shown, max_pixels=pixels
-        )
+        return conform(pa.record_batch(fields), columns, positions=positions, record=lambda _: shown, max_pixels=pixels)
 
 
 def _fields(pictures: pa.Array, columns: Sequence[Column]) -> dict[str, pa.Array]:
     aliases = [
-        column.name
-        for column in columns
-        if is_picture_shape(column.shape) and not find_column(column.name, _FIELDS)
+        column.name for column in columns if is_picture_shape(column.shape) and not find_column(column.name, _FIELDS)
     ]
     return dict.fromkeys(["image", *aliases], pictures)
 

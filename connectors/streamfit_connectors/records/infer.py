@@ -107,9 +107,7 @@ def _from_values(name: str, values: list[Any]) -> Column | None:
         dtype = _object_dtype(values)
         return Column(name, dtype, loose=True) if dtype else None
     vectors = [flatten(value)[0] for value in lists]
-    types = {
-        each.dtype.name for each in vectors if isinstance(each, np.ndarray) and each.dtype.kind in "biuf"
-    }
+    types = {each.dtype.name for each in vectors if isinstance(each, np.ndarray) and each.dtype.kind in "biuf"}
     if len(types) == 1:
         dtype = types.pop()
     else:

@@ -150,9 +150,7 @@ class _Lookahead:
             self._load(self.position + self._context)
             stop = self.position
         else:
-            stop = (
-                self._origin + self._data.rfind(b"\n") + 1 if self.fault else self._origin + len(self._data)
-            )
+            stop = self._origin + self._data.rfind(b"\n") + 1 if self.fault else self._origin + len(self._data)
             self.position = max(stop, offset)
         data = self._data[offset - self._origin : self.position - self._origin]
         before, after = self._around(offset, self.position)

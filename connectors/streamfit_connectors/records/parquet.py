@@ -53,11 +53,7 @@ class _Source(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         left = self._size - self._position
         try:
-            data = (
-                read_at(self._file, self._position, left if size < 0 else min(size, left))
-                if left > 0
-                else b""
-            )
+            data = read_at(self._file, self._position, left if size < 0 else min(size, left)) if left > 0 else b""
         except Exception as error:
             self._error = error
             raise
@@ -107,9 +103,7 @@ class ParquetFormat:
 
         return read_messages(values, columns, self._options, refuse)
 
-    def _read_span(
-        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
         source, parquet = _open(file)
         wanted = [name for column in columns for name in sources(column)]
         with source.decoding():
@@ -119,9 +113,7 @@ class ParquetFormat:
             groups = _groups_in(parquet.metadata, span, source.seek(0, io.SEEK_END))
         if lacking:
             count = sum(rows for _, rows in groups)
-            yield no_rows(
-                columns, [Reject(None, Cause.MISSING_COLUMN, lacking, count=count)] if count else [], count
-            )
+            yield no_rows(columns, [Reject(None, Cause.MISSING_COLUMN, lacking, count=count)] if count else [], count)
             return
         steps = [fold(name).split(".") for name in wanted]
         roots = {".".join(path[:end]) for path in steps for end in range(1, len(path) + 1)}
@@ -132,9 +124,7 @@ class ParquetFormat:
             try:
                 for batch in self._batches(source, parquet, group, fields or schema.names[:1], columns):
                     positions = np.arange(position, position + batch.num_rows)
-                    run = conform(
-                        batch, columns, positions=positions, max_pixels=self._options.max_image_pixels
-                    )
+                    run = conform(batch, columns, positions=positions, max_pixels=self._options.max_image_pixels)
                     yield replace(run, consumed=batch.num_rows)
                     position += batch.num_rows
                 if position < end:
@@ -180,9 +170,7 @@ def _open(file: BinaryIO) -> tuple[_Source, pq.ParquetFile]:
     source = _Source(file)
     with source.decoding():
         # Buffered reads keep a large row group from being loaded whole.
-        return source, pq.ParquetFile(
-            source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+        return source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
 
 
 def _groups_in(metadata: pq.FileMetaData, span: tuple[int, int], size: int) -> list[tuple[int, int]]:

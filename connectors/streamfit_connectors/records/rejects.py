@@ -77,9 +77,7 @@ class Faults:
                 row, reason = int(rows[index]), groups[group_of[index]][1]
                 text = printable(reason if isinstance(reason, str) else reason(row))
                 count = len(rows) - rank if rank == EXAMPLES_PER_CAUSE else 1
-                rejects.append(
-                    Reject(int(self.positions[row]), cause, text, excerpt(self._record(row)), count)
-                )
+                rejects.append(Reject(int(self.positions[row]), cause, text, excerpt(self._record(row)), count))
         return sorted(rejects, key=_place)
 
 
@@ -109,9 +107,7 @@ def no_rows(columns: Sequence[Column], rejects: Sequence[Reject] = (), consumed:
     return Decoded(rows, np.empty(0, np.int64), list(rejects), consumed)
 
 
-def merge(
-    runs: Sequence[Decoded], columns: Sequence[Column], consumed: int, rejects: Sequence[Reject] = ()
-) -> Decoded:
+def merge(runs: Sequence[Decoded], columns: Sequence[Column], consumed: int, rejects: Sequence[Reject] = ()) -> Decoded:
     """Join runs that took different paths through a decoder, in the order of their positions."""
     budget = _Budget()
     kept = budget.admit(sorted([*rejects, *(each for run in runs for each in run.rejects)], key=_place))

@@ -24,9 +24,7 @@ def secured(kafka, topic, mode, **changes):
         "mutual-tls": ("SSL", {"ca_file": files.ca, **identity}),
         "PLAIN": ("SASL_PLAINTEXT", login),
     }.get(mode, ("SASL_SSL", {"ca_file": files.ca, **login}))
-    return KafkaOptions(
-        bootstrap_servers=kafka.addresses[listener], topics=[topic], security=security | changes
-    )
+    return KafkaOptions(bootstrap_servers=kafka.addresses[listener], topics=[topic], security=security | changes)
 
 
 def secrets_of(kafka):

@@ -21,11 +21,7 @@ from tests.integration.kafka.support import (
 @pytest.fixture
 def load(spark, kafka):
     def load(options):
-        return (
-            spark.readStream.format("kafka")
-            .options(**{"kafka.bootstrap.servers": kafka.address} | options)
-            .load()
-        )
+        return spark.readStream.format("kafka").options(**{"kafka.bootstrap.servers": kafka.address} | options).load()
 
     return load
 
@@ -42,9 +38,7 @@ def test_a_source_is_found_under_projections_views_and_static_joins(spark, kafka
 
 def test_only_assigned_partitions_are_measured(kafka, load):
     topic = kafka.create_topic(partitions=3)
-    found = recognise(
-        load({"assign": json.dumps({topic: [0, 2]}), "kafka.isolation.level": "read_committed"})
-    )
+    found = recognise(load({"assign": json.dumps({topic: [0, 2]}), "kafka.isolation.level": "read_committed"}))
     assert found.read_committed
     with Broker(found) as broker:
         assert lag(broker, {}) == {(topic, 0): 0, (topic, 2): 0}
@@ -77,9 +71,7 @@ def test_java_key_stores_are_opened(kafka, three_records, load, tmp_path):
     key = serialization.load_pem_private_key(files.client_key.read_bytes(), None)
     certificate = x509.load_pem_x509_certificate(files.client_certificate.read_bytes())
     locked = serialization.BestAvailableEncryption(b"changeit")
-    (tmp_path / "client.p12").write_bytes(
-        pkcs12.serialize_key_and_certificates(b"me", key, certificate, None, locked)
-    )
+    (tmp_path / "client.p12").write_bytes(pkcs12.serialize_key_and_certificates(b"me", key, certificate, None, locked))
     keytool = ["keytool", "-importcert", "-noprompt", "-storetype", "JKS", "-storepass", "changeit"]
     subprocess.run([*keytool, "-file", files.ca, "-keystore", tmp_path / "trust.jks"], check=True)
     options = {

@@ -72,10 +72,7 @@ def test_spark_reads_in_every_mode_without_the_files_and_shows_no_secret(kafka, 
     from_file = {"password_env": None, "password_file": files / "password"}
     identity = {"certificate_file": files / "client.pem", "key_file": files / "client-key.pem"}
     changes = [moved | identity, {}, moved, moved | from_file]
-    jobs = [
-        secured(kafka, three_records, m, **c).model_dump(mode="json")
-        for m, c in zip(MODES, changes, strict=True)
-    ]
+    jobs = [secured(kafka, three_records, m, **c).model_dump(mode="json") for m, c in zip(MODES, changes, strict=True)]
     (tmp_path / "jobs.json").write_text(json.dumps(jobs))
 
     with (tmp_path / "spark.log").open("w") as log:

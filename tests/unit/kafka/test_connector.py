@@ -25,15 +25,11 @@ def test_a_vendors_build_gets_its_upstream_connector():
 
 def test_the_package_for_the_installed_spark_joins_the_users_own():
     assert connector_conf({}) == {"spark.jars.packages": PACKAGE}
-    assert connector_conf({"spark.jars.packages": "a:b:1, c:d:2"}) == {
-        "spark.jars.packages": f"a:b:1,c:d:2,{PACKAGE}"
-    }
+    assert connector_conf({"spark.jars.packages": "a:b:1, c:d:2"}) == {"spark.jars.packages": f"a:b:1,c:d:2,{PACKAGE}"}
 
 
 def test_packages_in_spark_defaults_are_kept(home):
-    (home / "conf" / "spark-defaults.conf").write_text(
-        "# spark.jars x\nspark.jars.packages  a:b:1,\\\n  c:d:2\n"
-    )
+    (home / "conf" / "spark-defaults.conf").write_text("# spark.jars x\nspark.jars.packages  a:b:1,\\\n  c:d:2\n")
     assert connector_conf({}) == {"spark.jars.packages": f"a:b:1,c:d:2,{PACKAGE}"}
 
 

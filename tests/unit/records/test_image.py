@@ -52,9 +52,7 @@ def test_the_folder_is_the_label_and_the_input_may_have_any_name(name):
 
 
 def test_a_folder_may_be_a_class_number():
-    assert read(picture(RED), [Column("label", "int32")], name="/d/3/a", format="image").rows == [
-        {"label": 3}
-    ]
+    assert read(picture(RED), [Column("label", "int32")], name="/d/3/a", format="image").rows == [{"label": 3}]
 
 
 def test_a_folder_that_is_no_class_is_named():

@@ -24,9 +24,7 @@ def test_unusable_settings_are_refused(options, words):
         FormatOptions(**options)
 
 
-@pytest.mark.parametrize(
-    "url", ["u:s3cret@registry", "http://u:s3cret/x@registry", "http://u:1/s3cret@registry"]
-)
+@pytest.mark.parametrize("url", ["u:s3cret@registry", "http://u:s3cret/x@registry", "http://u:1/s3cret@registry"])
 def test_a_bad_registry_url_is_refused_without_showing_its_password(url):
     with pytest.raises(ValidationError, match="percent-encoded") as caught:
         FormatOptions(format="avro", schema_registry=url)

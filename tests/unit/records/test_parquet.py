@@ -37,9 +37,7 @@ def test_a_damaged_row_group_costs_only_its_own_rows():
 def test_a_long_value_that_repeats_is_read_in_bounded_runs():
     notes = pa.DictionaryArray.from_arrays([0] * 400, ["x" * 100_000])
     data = parquet(pa.table({"note": notes}), store_schema=False)
-    runs = decoder(format="parquet").read_file(
-        io.BytesIO(data), "a", [Column("note", "string")], (0, len(data))
-    )
+    runs = decoder(format="parquet").read_file(io.BytesIO(data), "a", [Column("note", "string")], (0, len(data)))
     sizes = [run.rows.num_rows for run in runs]
     assert sum(sizes) == 400
     assert max(sizes) < 100

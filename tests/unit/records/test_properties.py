@@ -68,9 +68,7 @@ def test_a_damaged_file_gives_the_same_rows_however_it_is_split(name):
         assert whole.rows or whole.rejects or len(data) < len(clean) / 2, seed
         cuts = sorted(rng.sample(range(1, len(data)), 2)) if len(data) > 2 else []
         split = read(data, COLUMNS, cuts, **sample.options)
-        assert (split.rows, split.positions, split.causes) == (whole.rows, whole.positions, whole.causes), (
-            seed
-        )
+        assert (split.rows, split.positions, split.causes) == (whole.rows, whole.positions, whole.causes), seed
         columns = decoder(**sample.options).infer_file(io.BytesIO(data), "a")
         for run in decoder(**sample.options).read_file(io.BytesIO(data), "a", columns, (0, len(data))):
             run.rows.validate(full=True)

@@ -52,9 +52,7 @@ class AvroFormat:
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         return parse_messages(values, columns, self._options, _MessageReader(self._options, columns).parse)
 
-    def _read_span(
-        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
         container = Container(file, self._options)
         if not (lacking := container.schema.lacking(columns)):
             yield from gather(self._records(container, span), columns, self._options)

@@ -90,9 +90,7 @@ class ObjectFields:
         matches = names.candidates(column.name)
         if len(matches) > 1:
             found = listing([names.found[match] for match in matches])
-            self._faults.add_one(
-                row, BadInput(Cause.BAD_VALUE, f"several fields match {column.name}: {found}")
-            )
+            self._faults.add_one(row, BadInput(Cause.BAD_VALUE, f"several fields match {column.name}: {found}"))
         return list(record.values())[matches[0]] if matches else ...
 
     def _why_absent(self, row: int, column: Column) -> str:

@@ -34,9 +34,7 @@ def decode_picture(data: bytes, shape: tuple[int, ...], max_pixels: int) -> np.n
         with opener(io.BytesIO(data)) as picture:
             if picture.width * picture.height > max_pixels:
                 size = f"{picture.width} x {picture.height} pixels, more than {max_pixels:,}"
-                raise BadInput(
-                    Cause.TOO_LARGE, f"the picture has {size}; raise `max_image_pixels` to read it"
-                )
+                raise BadInput(Cause.TOO_LARGE, f"the picture has {size}; raise `max_image_pixels` to read it")
             return _pixels(picture, shape)
     except BadInput:
         raise

@@ -108,9 +108,7 @@ def _to_numbers(array: pa.Array, column: Column, notation: Notation) -> Checked:
     return checked
 
 
-def _narrow(
-    numbers: np.ndarray, target: np.dtype, column: Column, checked: Checked
-) -> tuple[np.ndarray, np.ndarray]:
+def _narrow(numbers: np.ndarray, target: np.dtype, column: Column, checked: Checked) -> tuple[np.ndarray, np.ndarray]:
     """Numbers in the target type or a smaller one, and which of them it can hold."""
     if numbers.dtype.kind == "f" and not column.loose:
         checked.refuse(~np.isfinite(numbers), "is not finite")
@@ -154,9 +152,7 @@ def _to_text(array: pa.Array, dtype: str) -> Checked:
         except pa.ArrowInvalid:
             broken = np.array([not _is_utf8(each) for each in array.view(pa.binary()).to_pylist()])
             checked.values = pc.if_else(broken, "", checked.values)
-            checked.refuse(
-                broken, 'is not valid UTF-8; for CSV or JSON set `encoding`, such as "windows-1252"'
-            )
+            checked.refuse(broken, 'is not valid UTF-8; for CSV or JSON set `encoding`, such as "windows-1252"')
     return checked
 
 

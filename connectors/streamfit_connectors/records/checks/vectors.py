@@ -91,9 +91,7 @@ def _from_text(array: pa.Array, rows: np.ndarray) -> Vectors:
     return Vectors(rows, _list_lengths(lists), lists.flatten().view(pa.string()))
 
 
-def _from_bytes(
-    array: pa.Array, rows: np.ndarray, column: Column, faults: Faults, max_pixels: int
-) -> Vectors:
+def _from_bytes(array: pa.Array, rows: np.ndarray, column: Column, faults: Faults, max_pixels: int) -> Vectors:
     encoded = np.flatnonzero(flags(pc.starts_with(array, PNG)) | flags(pc.starts_with(array, JPEG)))
     if len(encoded):
         values = array.to_pylist()
@@ -129,9 +127,7 @@ def _from_ml(array: pa.Array, rows: np.ndarray, column: Column, faults: Faults) 
     places[sparse[owners]] = indices.filter(usable & sparse).flatten().fill_null(-1).to_numpy()
     inside = (places >= 0) & (places < lengths[owners])
     broken[owners[~inside]] = True
-    faults.add(
-        rows[broken], Cause.BAD_VALUE, f"{column.name} has indices that do not match its size or values"
-    )
+    faults.add(rows[broken], Cause.BAD_VALUE, f"{column.name} has indices that do not match its size or values")
 
     kept = np.where(usable, lengths, 0)
     dense = np.zeros(kept.sum())

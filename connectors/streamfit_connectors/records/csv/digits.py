@@ -38,9 +38,7 @@ def read_digits(records: pa.Array, delimiters: bytes, numeric: np.ndarray, text_
     texts: dict[int, list[bytes]] = {place: [] for place in text_places}
     for first, last in pairwise(cuts):
         block = data[starts[first] : starts[last]]
-        good, values, ends, firsts = _read_block(
-            block, starts[first : last + 1] - starts[first], delimiters, numeric
-        )
+        good, values, ends, firsts = _read_block(block, starts[first : last + 1] - starts[first], delimiters, numeric)
         rows.append(first + good)
         numbers.append(values.astype(np.uint8) if values.max(initial=0) < 256 else values)
         raw = block.tobytes() if texts else b""

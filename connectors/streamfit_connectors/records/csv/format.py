@@ -84,9 +84,7 @@ class CsvFormat:
             raise wrong_format("json", "CSV")
         return detect_layout(text.head, self._options, columns)
 
-    def _read_span(
-        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
         text = TextFile(file, self._options)
         layout = self._layout(text, columns)
         if not layout.fields:
@@ -102,9 +100,7 @@ class CsvFormat:
             faults = Faults(line + rows, lambda row, records=records: records[row].as_py())  # type: ignore[misc]
             faults.add(np.flatnonzero(lengths_of(records) > limit + 1), Cause.TOO_LARGE, too_large(limit))
             good = faults.good()
-            yield merge(
-                reader.read(pick(records, good), line + rows[good]), columns, consumed, faults.rejects()
-            )
+            yield merge(reader.read(pick(records, good), line + rows[good]), columns, consumed, faults.rejects())
             line += consumed
 
     def _by_delimiter(self, records: pa.Array) -> Iterator[tuple[Layout, pa.Array, np.ndarray]]:

@@ -50,11 +50,7 @@ class Layout:
 
 def delimiter_choices(options: FormatOptions) -> tuple[bytes, ...]:
     if options.delimiter:
-        return (
-            (b",", _LABEL_BAR)
-            if options.delimiter == "," and options.columns
-            else (options.delimiter.encode(),)
-        )
+        return (b",", _LABEL_BAR) if options.delimiter == "," and options.columns else (options.delimiter.encode(),)
     return (*_DELIMITERS, _LABEL_BAR) if options.columns else _DELIMITERS
 
 
@@ -101,9 +97,7 @@ def _cells(line: bytes, delimiters: bytes) -> list[str]:
         return [each.decode("windows-1252", "replace").strip() for each in fields]
 
 
-def _with_declared_names(
-    lines: list[bytes], choices: Sequence[bytes], options: FormatOptions, head: bytes
-) -> Layout:
+def _with_declared_names(lines: list[bytes], choices: Sequence[bytes], options: FormatOptions, head: bytes) -> Layout:
     width = declared_layout(options, b",").width
 
     def support(delimiters: bytes) -> tuple[int, int]:
@@ -125,17 +119,13 @@ def _with_declared_names(
 
 def _repeats_names(cells: list[str], layout: Layout) -> bool:
     """Whether a line has each scalar's name in its place; the fields of a vector may be called anything."""
-    scalars = [
-        (name, at[0]) for (name, length), at in zip(layout.fields, layout.places, strict=True) if not length
-    ]
+    scalars = [(name, at[0]) for (name, length), at in zip(layout.fields, layout.places, strict=True) if not length]
     if not scalars:
         return all(cell.startswith(tuple(fold(name) for name, _ in layout.fields)) for cell in cells)
     return all(cells[place] == fold(name) for name, place in scalars)
 
 
-def _with_header(
-    lines: list[tuple[int, bytes]], choices: Sequence[bytes], columns: Sequence[Column]
-) -> Layout:
+def _with_header(lines: list[tuple[int, bytes]], choices: Sequence[bytes], columns: Sequence[Column]) -> Layout:
     wanted = {fold(name) for column in columns for name in sources(column) if not name.isdigit()}
     texts = [line for _, line in lines]
     found = _header_by_names(texts, choices, wanted) or _header_by_shape(texts, choices)
@@ -144,14 +134,10 @@ def _with_header(
     delimiters, row = found
     names = _cells(texts[row], delimiters)
     titles = {offset for offset, line in lines[:row] if not _is_data(_cells(line, delimiters), len(names))}
-    return Layout(
-        delimiters, len(names), tuple((name, None) for name in names), texts[row], frozenset(titles)
-    )
+    return Layout(delimiters, len(names), tuple((name, None) for name in names), texts[row], frozenset(titles))
 
 
-def _header_by_names(
-    lines: list[bytes], choices: Sequence[bytes], wanted: set[str]
-) -> tuple[bytes, int] | None:
+def _header_by_names(lines: list[bytes], choices: Sequence[bytes], wanted: set[str]) -> tuple[bytes, int] | None:
     best, most = None, 0
     for row, line in enumerate(lines[:_HEADER_WITHIN] if wanted else ()):
         for delimiters in choices:
@@ -168,9 +154,7 @@ def _header_by_shape(lines: list[bytes], choices: Sequence[bytes]) -> tuple[byte
     for delimiters in choices:
         counts = [count_fields(line, delimiters) for line in lines]
         # Titles come first, so of two equally common widths the later one is the table's.
-        width, votes = max(
-            Counter(count for count in counts[::-1] if count).items(), key=_votes, default=(0, 0)
-        )
+        width, votes = max(Counter(count for count in counts[::-1] if count).items(), key=_votes, default=(0, 0))
         for row, line in enumerate(lines[:_HEADER_WITHIN] if width > 1 else ()):
             cells = _cells(line, delimiters)
             if len(cells) >= max(width - 1, 2) and sum(map(bool, cells)) * 2 > width:

@@ -111,7 +111,5 @@ def is_blank(records: pa.Array, delimiters: bytes) -> np.ndarray:
     data, starts = bytes_of(records)
     blank = np.isin(data[starts[:-1]], list(filler))
     if blank.any():
-        blank[blank] = (
-            lengths_of(pc.ascii_trim(records.filter(blank).view(pa.string()), filler.decode())) == 0
-        )
+        blank[blank] = lengths_of(pc.ascii_trim(records.filter(blank).view(pa.string()), filler.decode())) == 0
     return blank

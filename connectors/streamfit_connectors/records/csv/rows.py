@@ -93,9 +93,7 @@ class RowReader:
         covered = sum(len(self._places[index]) for index in short)
         return short if covered >= max(_WIDE, 0.8 * sum(map(len, self._places))) else set()
 
-    def _read_short(
-        self, records: pa.Array, positions: np.ndarray, short: set[int]
-    ) -> tuple[Decoded, np.ndarray]:
+    def _read_short(self, records: pa.Array, positions: np.ndarray, short: set[int]) -> tuple[Decoded, np.ndarray]:
         numeric = np.zeros(self._layout.width, bool)
         text_places: set[int] = set()
         for index, places in enumerate(self._places):
@@ -110,9 +108,7 @@ class RowReader:
                 by_row = zip(*(digits.texts[place] for place in places), strict=True)
                 return tidy(pa.array([cell for row in by_row for cell in row], pa.binary()).view(pa.string()))
             adjacent = (np.diff(places) == 1).all()
-            block = (
-                digits.numbers[:, places[0] : places[-1] + 1] if adjacent else digits.numbers.take(places, 1)
-            )
+            block = digits.numbers[:, places[0] : places[-1] + 1] if adjacent else digits.numbers.take(places, 1)
             return pa.array(block.ravel())
 
         return self._check(records, positions, digits.rows, values), digits.rows
@@ -121,9 +117,7 @@ class RowReader:
         layout = self._layout
         fields = Fields(records, layout.delimiters)
         faults = Faults(positions, lambda row: records[row].as_py())
-        faults.add(
-            np.flatnonzero(fields.open_quote), Cause.MALFORMED, "a quoted field is not properly closed"
-        )
+        faults.add(np.flatnonzero(fields.open_quote), Cause.MALFORMED, "a quoted field is not properly closed")
         self._check_widths(faults, fields.counts)
         rows = faults.good()
         run = self._check(records, positions, rows, lambda _, places: fields.take(rows, places))

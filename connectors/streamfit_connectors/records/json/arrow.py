@@ -72,11 +72,7 @@ class ArrowReader:
         if step < _FEWEST or tries == 1:
             return []
         firsts = range(0, len(records), step)
-        return [
-            piece
-            for at in firsts
-            for piece in self._read_pieces(records.slice(at, step), start + at, tries - 1)
-        ]
+        return [piece for at in firsts for piece in self._read_pieces(records.slice(at, step), start + at, tries - 1)]
 
     def _doubtful(self, batch: pa.RecordBatch) -> np.ndarray:
         """Rows in which a wanted field may have been missed, or a whole number rounded."""
@@ -134,11 +130,7 @@ def _wanted_type(form: Any, column: Column) -> Any:
 
 
 def _paths(tree: dict[str, Any]) -> list[tuple[str, ...]]:
-    return [
-        (key, *rest)
-        for key, form in tree.items()
-        for rest in (_paths(form) if isinstance(form, dict) else [()])
-    ]
+    return [(key, *rest) for key, form in tree.items() for rest in (_paths(form) if isinstance(form, dict) else [()])]
 
 
 def _at(tree: Any, path: tuple[str, ...]) -> Any:

@@ -63,16 +63,12 @@ class JsonFormat:
         if re.match(rb"\[\s*[{\]]", head) and not self._readable(lines[1:-2], 1):
             raise BadInput(Cause.WRONG_FORMAT, f"the file is one JSON array; {_TO_LINES % '.[]'}")
         if lines[0] == b"{" and not self._readable(lines, 1):
-            raise BadInput(
-                Cause.WRONG_FORMAT, f"the file's JSON objects span several lines; {_TO_LINES % '.'}"
-            )
+            raise BadInput(Cause.WRONG_FORMAT, f"the file's JSON objects span several lines; {_TO_LINES % '.'}")
         if b"{" not in head and re.search(rb"[,;\t|]", lines[0]) and not head.startswith(b"["):
             raise wrong_format("csv", "JSON")
         return text
 
-    def _read_span(
-        self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
         line = 0
         for run in self._open(file).runs(span):
             lines = _trim(split_lines(run.data))
@@ -80,9 +76,7 @@ class JsonFormat:
             yield self._decode(pick(lines, rows), line + rows, columns, len(lines))
             line += len(lines)
 
-    def _decode(
-        self, records: pa.Array, positions: np.ndarray, columns: Sequence[Column], consumed: int
-    ) -> Decoded:
+    def _decode(self, records: pa.Array, positions: np.ndarray, columns: Sequence[Column], consumed: int) -> Decoded:
         """Arrow reads what it can, and Python the rest."""
         runs = []
         faults = Faults(positions, lambda row: records[row].as_py())
@@ -145,9 +139,7 @@ class JsonFormat:
             value = json.loads(record.removeprefix(codecs.BOM_UTF8).decode("utf-8", "surrogateescape"))
         except json.JSONDecodeError as error:
             problem = error.msg.removesuffix(" at")
-            raise BadInput(
-                Cause.MALFORMED, f"not valid JSON: {problem} at character {error.pos + 1}"
-            ) from None
+            raise BadInput(Cause.MALFORMED, f"not valid JSON: {problem} at character {error.pos + 1}") from None
         except ValueError:
             raise BadInput(Cause.BAD_VALUE, "a number has too many digits") from None
         if not isinstance(value, dict):

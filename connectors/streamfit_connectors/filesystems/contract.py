@@ -1,0 +1,57 @@
+"""What is asked of a folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Protocol
+
+
+class FileInfo(NamedTuple):
+    size: int
+    modified_ms: int
+
+
+class Folder(Protocol):
+    """Names are relative and use "/". Every failure is an OSError, of the fitting subclass where one is named."""
+
+    uri: str
+    """The folder as Hadoop spells it, with no escapes: "file:/a b" or "hdfs://host/a b"."""
+    renames_atomically: bool
+    """Whether `publish` can be relied on to let only one of two writers through."""
+
+    def local_path(self, name: str) -> Path | None:
+        """None unless Python can open the file itself."""
+
+    def names(self, folder: str = "") -> list[str]:
+        """Sorted, and empty if the folder does not exist."""
+
+    def walk(self) -> dict[str, FileInfo]:
+        """Every file at any depth, but for those under a name that starts with "." or "_"."""
+
+    def info(self, name: str) -> FileInfo | None:
+        """None if there is no such file."""
+
+    def read(self, name: str) -> bytes:
+        """Raises FileNotFoundError."""
+
+    def open(self, name: str) -> BinaryIO:
+        """A seekable file, for reading a little of something large."""
+
+    def create(self, name: str, data: bytes) -> None:
+        """Writes a new file durably, with its folders. Raises FileExistsError. Others may see it half-written."""
+
+    def make_folder(self, name: str = "") -> None: ...
+
+    def publish(self, staged: str, name: str) -> None:
+        """Renames a file in one step. Raises FileExistsError or FileNotFoundError, and then changes nothing."""
+
+    def upload(self, source: Path, name: str) -> None:
+        """Copies a local file or tree under a hidden name, then renames it, replacing a file of that name."""
+
+    def delete(self, name: str) -> None:
+        """A file or a tree. One that is already gone is no error."""
+
+
+def is_hidden(name: str) -> bool:
+    """As Spark judges one step of a path. It reads partition folders such as `_day=1`."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)

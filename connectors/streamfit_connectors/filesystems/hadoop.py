@@ -1,0 +1,217 @@
+"""Any Hadoop file system, through the client in Spark's JVM and with the cluster's own configuration."""
+
+from __future__ import annotations
+
+import io
+import re
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from py4j.protocol import Py4JError, Py4JJavaError
+
+from streamfit_connectors.filesystems.contract import FileInfo, is_hidden
+
+_ATOMIC_SCHEMES = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "ofs", "o3fs")
+_SMALL = 32 << 10
+"""Py4J passes bytes as base64 and decodes them one at a time, so anything larger goes through a local file."""
+_ERRORS = {
+    "FileNotFoundException": FileNotFoundError,
+    "FileAlreadyExistsException": FileExistsError,
+    "AlreadyBeingCreatedException": FileExistsError,
+    "AccessControlException": PermissionError,
+}
+_STATUS = re.compile(
+    r"\{path=(.*?); isDirectory=(true|false)(?:; length=(\d+); replication=\d+; blocksize=\d+)?"
+    r"; modification_time=(-?\d+)",
+    re.DOTALL,
+)
+
+
+@contextmanager
+def as_os_errors(place: str) -> Iterator[None]:
+    try:
+        yield
+    except Py4JJavaError as error:
+        cause = error.java_exception
+        name = cause.getClassName() if cause.getClass().getSimpleName() == "RemoteException" else None
+        kind = (name or cause.getClass().getName()).rpartition(".")[2]
+        message = str(cause.getMessage()).partition("\n")[0]
+        raise _ERRORS.get(kind, OSError)(f"{place}: {kind}: {message}") from None
+    except Py4JError as error:
+        raise OSError(f"{place}: Spark's JVM does not answer: {error}") from None
+    except Exception as error:
+        if not type(error).__module__.startswith("pyspark"):  # it rewraps some of Java's exceptions
+            raise
+        raise OSError(f"{place}: {str(error).partition(chr(10))[0]}") from None
+
+
+class HadoopFolder:
+    def __init__(self, jvm: Any, configuration: Any, location: str) -> None:
+        # Each dot in a Java name is a round trip, so classes are looked up once.
+        self._path_class = jvm.org.apache.hadoop.fs.Path
+        self._streams = jvm.org.apache.hadoop.io.IOUtils
+        self._local_input = jvm.java.io.FileInputStream
+        self._arrays = jvm.java.util.Arrays
+        with as_os_errors(location):
+            path = self._path_class(location)
+            self._system = path.getFileSystem(configuration)
+            self.uri = str(self._system.makeQualified(path).toString()).rstrip("/")
+        self.renames_atomically = self.uri.partition(":")[0] in _ATOMIC_SCHEMES
+
+    def local_path(self, name: str) -> None:
+        return None
+
+    def names(self, folder: str = "") -> list[str]:
+        return sorted(name for name, _ in self._list(folder))
+
+    def walk(self) -> dict[str, FileInfo]:
+        found = {}
+        pending = [""]
+        while pending:
+            folder = pending.pop()
+            for name, info in self._list(folder):
+                if is_hidden(name):
+                    continue
+                if info is None:
+                    pending.append(f"{folder}{name}/")
+                else:
+                    found[folder + name] = info
+        return found
+
+    def info(self, name: str) -> FileInfo | None:
+        try:
+            with self._at(name) as path:
+                status = self._system.getFileStatus(path)
+                return FileInfo(status.getLen(), status.getModificationTime())
+        except FileNotFoundError:
+            return None
+
+    def read(self, name: str) -> bytes:
+        with self._at(name) as path:
+            stream = self._system.open(path)
+            try:
+                start = bytes(stream.readNBytes(_SMALL))
+            finally:
+                stream.close()
+            if len(start) < _SMALL:
+                return start
+            with tempfile.TemporaryDirectory(prefix="streamfit-") as scratch:
+                copy = Path(scratch, "copy")
+                self._system.copyToLocalFile(False, path, self._path_class(f"file:{copy}"), True)
+                return copy.read_bytes()
+
+    def open(self, name: str) -> BinaryIO:
+        with self._at(name) as path:
+            size = self._system.getFileStatus(path).getLen()
+            return io.BufferedReader(_Reader(self._system.open(path), size, f"{self.uri}/{name}"))
+
+    def create(self, name: str, data: bytes) -> None:
+        with self._at(name) as path:
+            stream = self._system.create(path, False)
+            try:
+                if len(data) < _SMALL:
+                    stream.write(bytearray(data))
+                else:
+                    self._copy_in(data, stream)
+                stream.hsync()
+            finally:
+                stream.close()
+
+    def make_folder(self, name: str = "") -> None:
+        with self._at(name) as path:
+            self._system.mkdirs(path)
+
+    def publish(self, staged: str, name: str) -> None:
+        """On HDFS this is one NameNode call that never overwrites, and answers only yes or no."""
+        with self._at(staged) as source, self._at(name) as target:
+            if self.renames_atomically or not self._system.exists(target):
+                if self._system.rename(source, target):
+                    return
+                self._system.mkdirs(target.getParent())
+                if self.renames_atomically and self._system.rename(source, target):
+                    return
+            if self._system.exists(target):
+                raise FileExistsError(f"{self.uri}/{name} exists")
+            if not self._system.exists(source):
+                raise FileNotFoundError(f"{self.uri}/{staged} does not exist")
+            raise OSError(f"{self.uri}/{staged} could not be renamed to {name}")
+
+    def upload(self, source: Path, name: str) -> None:
+        partial = f".{uuid.uuid4().hex}.partial"
+        try:
+            with self._at(partial) as path:
+                self._system.copyFromLocalFile(False, False, self._path_class(f"file:{source}"), path)
+            with self._at(name) as path:
+                self._system.delete(path, False)
+            self.publish(partial, name)
+        finally:
+            self.delete(partial)
+
+    def delete(self, name: str) -> None:
+        with self._at(name) as path:
+            self._system.delete(path, True)
+
+    @contextmanager
+    def _at(self, name: str) -> Iterator[Any]:
+        with as_os_errors(f"{self.uri}/{name}"):
+            yield self._path_class(f"{self.uri}/{name}")
+
+    def _list(self, folder: str) -> list[tuple[str, FileInfo | None]]:
+        """Parses the listing's text, as asking for each field would take four calls a file."""
+        try:
+            with self._at(folder) as path:
+                text = self._arrays.toString(self._system.listStatus(path))
+        except FileNotFoundError:
+            return []
+        return [
+            (path.rpartition("/")[2], None if is_folder == "true" else FileInfo(int(size), int(modified)))
+            for path, is_folder, size, modified in _STATUS.findall(text)
+        ]
+
+    def _copy_in(self, data: bytes, stream: Any) -> None:
+        with tempfile.NamedTemporaryFile(prefix="streamfit-") as copy:
+            copy.write(data)
+            copy.flush()
+            source = self._local_input(copy.name)
+            try:
+                self._streams.copyBytes(source, stream, 1 << 20)
+            finally:
+                source.close()
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, stream: Any, size: int, place: str) -> None:
+        self._stream = stream
+        self._size = size
+        self._place = place
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._size:
+            return 0
+        with as_os_errors(self._place):
+            self._stream.seek(self._position)
+            data = self._stream.readNBytes(len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def close(self) -> None:
+        if not self.closed:
+            super().close()
+            with as_os_errors(self._place):
+                self._stream.close()

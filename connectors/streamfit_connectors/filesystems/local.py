@@ -1,0 +1,112 @@
+"""The local disk, without Hadoop, whose local renames overwrite and whose syncs only flush."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from streamfit_connectors.filesystems.contract import FileInfo, is_hidden
+
+
+class LocalFolder:
+    renames_atomically = True
+
+    def __init__(self, path: Path) -> None:
+        self._root = Path(os.path.normpath(path.absolute()))
+        self.uri = f"file:{self._root}"
+
+    def local_path(self, name: str) -> Path:
+        return self._root / name
+
+    def names(self, folder: str = "") -> list[str]:
+        try:
+            return sorted(entry.name for entry in (self._root / folder).iterdir())
+        except FileNotFoundError:
+            return []
+
+    def walk(self) -> dict[str, FileInfo]:
+        found = {}
+        pending = [""]
+        while pending:
+            folder = pending.pop()
+            with suppress(FileNotFoundError), os.scandir(self._root / folder) as entries:
+                for entry in (entry for entry in entries if not is_hidden(entry.name)):
+                    if entry.is_dir():
+                        pending.append(f"{folder}{entry.name}/")
+                    else:
+                        with suppress(FileNotFoundError):
+                            found[folder + entry.name] = _info(entry.stat())
+        return found
+
+    def info(self, name: str) -> FileInfo | None:
+        try:
+            return _info((self._root / name).stat())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read(self, name: str) -> bytes:
+        return (self._root / name).read_bytes()
+
+    def open(self, name: str) -> BinaryIO:
+        return (self._root / name).open("rb")
+
+    def create(self, name: str, data: bytes) -> None:
+        path = self._root / name
+        _make_durable_folder(path.parent)
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        _sync_folder(path.parent)
+
+    def make_folder(self, name: str = "") -> None:
+        _make_durable_folder(self._root / name)
+
+    def publish(self, staged: str, name: str) -> None:
+        """A link, unlike a rename, fails if its name is taken."""
+        target = self._root / name
+        _make_durable_folder(target.parent)
+        os.link(self._root / staged, target)
+        _sync_folder(target.parent)
+        (self._root / staged).unlink(missing_ok=True)
+
+    def upload(self, source: Path, name: str) -> None:
+        target = self._root / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = f".{uuid.uuid4().hex}.partial"
+        try:
+            (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target.with_name(partial))
+            target.with_name(partial).rename(target)
+        finally:
+            LocalFolder(target.parent).delete(partial)
+
+    def delete(self, name: str) -> None:
+        path = self._root / name
+        with suppress(FileNotFoundError):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _info(status: os.stat_result) -> FileInfo:
+    return FileInfo(status.st_size, status.st_mtime_ns // 1_000_000)
+
+
+def _make_durable_folder(path: Path) -> None:
+    if not path.is_dir():
+        _make_durable_folder(path.parent)
+        try:
+            path.mkdir(exist_ok=True)
+        except FileExistsError:
+            raise NotADirectoryError(f"{path} is a file") from None
+        _sync_folder(path.parent)
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

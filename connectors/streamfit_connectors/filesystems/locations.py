@@ -1,0 +1,48 @@
+"""Finds the folder that a path or a URI means."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from streamfit_connectors.filesystems.contract import Folder
+from streamfit_connectors.filesystems.local import LocalFolder
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+_CLIENT_DEADLINE_MS = 120_000
+
+
+def local_path(location: str) -> Path | None:
+    """The path in a `file:` location. As in Hadoop, it has no escapes."""
+    match = re.fullmatch(r"file:(?://(?:localhost)?)?(/.*)", location, re.DOTALL)
+    return Path(match[1]) if match else None
+
+
+def open_folder(location: str, context: SparkContext) -> Folder:
+    """A path with no scheme is on the default file system."""
+    if path := local_path(location):
+        return LocalFolder(path)
+    from streamfit_connectors.filesystems.hadoop import HadoopFolder
+
+    assert context._jsc is not None
+    configuration = context._jsc.hadoopConfiguration()
+    if not configuration.getInt("ipc.client.rpc-timeout.ms", 0):  # older clients wait for ever
+        configuration.setInt("ipc.client.rpc-timeout.ms", _CLIENT_DEADLINE_MS)
+    folder = HadoopFolder(context._jvm, configuration, location)
+    return LocalFolder(path) if (path := local_path(folder.uri)) else folder
+
+
+def split_location(location: str) -> tuple[str, str]:
+    """The folder and the name of something to write. Here a path with no scheme is local, as for any tool."""
+    if not re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", location):
+        location = f"file:{Path(location).expanduser().resolve()}"
+    folder, _, name = location.rstrip("/").rpartition("/")
+    return f"{folder}/", name
+
+
+def without_globs(location: str) -> str:
+    """Spark's readers take every path for a pattern."""
+    return re.sub(r"([*?\[\]{}\\])", r"\\\1", location)

@@ -1,0 +1,1 @@
+"""What Spark records and plans about a stream, read without its help."""

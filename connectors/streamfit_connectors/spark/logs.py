@@ -1,0 +1,84 @@
+"""Reads the logs in a streaming query's checkpoint. No public API gives the running batch's input."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from streamfit_connectors.filesystems.contract import Folder
+
+
+class LoggedFile(NamedTuple):
+    uri: str
+    modified_ms: int
+
+
+class QueryLog:
+    def __init__(self, root: Folder, name: str) -> None:
+        self._root = root
+        self._name = name
+        self.uri = f"{root.uri}/{name}"
+
+    def query_id(self) -> str | None:
+        try:
+            return json.loads(self._read("metadata"))["id"]
+        except FileNotFoundError:
+            return None
+
+    def last_planned(self) -> int | None:
+        return max(self._numbers("offsets"), default=None)
+
+    def last_committed(self) -> int | None:
+        return max(self._numbers("commits"), default=None)
+
+    def end_offsets(self, batch: int) -> list[str]:
+        """One line of JSON for each source, or "-" for a source that has had no data."""
+        version, _, *sources = self._read(f"offsets/{batch}").splitlines()
+        if version not in ("v1", "v2"):
+            raise ValueError(f"{self.uri}/offsets/{batch} has version {version[:20]!r}; v1 and v2 are known.")
+        return [line.partition(":")[2] for line in sources] if version == "v2" else sources
+
+    def first_offsets(self) -> str | None:
+        """Where a Kafka source began."""
+        try:
+            return self._read("sources/0/0")
+        except FileNotFoundError:
+            return None
+
+    def files(self, after: int, through: int) -> list[LoggedFile]:
+        """A file source's entries, between two of its offsets. A compacted log holds all earlier ones."""
+        found: list[tuple[int, LoggedFile]] = []
+        for number in range(through, after, -1):
+            try:
+                found += self._entries(f"sources/0/{number}")
+            except FileNotFoundError:
+                found += (each for each in self._entries(self._compacted(number)) if after < each[0] <= number)
+                break
+        return [file for _, file in found]
+
+    def delete(self) -> None:
+        self._root.delete(self._name)
+
+    def _compacted(self, number: int) -> str:
+        if self._root.info(f"{self._name}/sources/0/{number}.compact"):
+            return f"sources/0/{number}.compact"
+        latest = max(self._numbers("sources/0", ".compact"), default=-1)
+        return f"sources/0/{max(latest, number)}.compact"
+
+    def _entries(self, name: str) -> Iterator[tuple[int, LoggedFile]]:
+        for entry in map(json.loads, self._read(name).split("\n")[1:]):
+            yield entry["batchId"], LoggedFile(plain_uri(entry["path"]), entry["timestamp"])
+
+    def _numbers(self, folder: str, suffix: str = "") -> list[int]:
+        names = (name for name in self._root.names(f"{self._name}/{folder}") if name.endswith(suffix))
+        return [int(stem) for name in names if (stem := name.removesuffix(suffix)).isdecimal()]
+
+    def _read(self, name: str) -> str:
+        return self._root.read(f"{self._name}/{name}").decode().strip()
+
+
+def plain_uri(escaped: str) -> str:
+    """As Hadoop prints a path."""
+    return unquote(escaped).replace(":///", ":/", 1)
