@@ -1,1 +1,41 @@
-"""Keep a Keras model learning from a Spark stream."""
+"""Keep a Keras model learning from a Spark stream, exactly once.
+
+The names in `__all__` are the public interface. Importing this package loads neither TensorFlow nor a JVM.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from streamfit.errors import (
+    CheckpointError,
+    ClusterError,
+    ConfigError,
+    FeedTimeout,
+    InputError,
+    ModelError,
+    StreamfitError,
+    Superseded,
+)
+
+if TYPE_CHECKING:
+    from streamfit.trainer import Trainer
+
+__all__ = [
+    "CheckpointError",
+    "ClusterError",
+    "ConfigError",
+    "FeedTimeout",
+    "InputError",
+    "ModelError",
+    "StreamfitError",
+    "Superseded",
+    "Trainer",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Tasks and nodes import this package too, and should not pay for the driver."""
+    if name == "Trainer":
+        from streamfit.trainer import Trainer
+
+        return Trainer
+    raise AttributeError(f"module 'streamfit' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""The checkpoint store, which the driver writes: manifests, their parts, epochs and retention."""

@@ -1,0 +1,126 @@
+"""A commit: one JSON file that names everything else."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from streamfit.errors import ConfigError
+
+FORMAT_VERSION = 1
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Part(_Record):
+    file: str
+    size: int
+    sha256: str
+
+
+class Rows(_Record):
+    trained: int = 0
+    rejected: int = 0
+    skipped: int = 0
+
+    @property
+    def read(self) -> int:
+        return self.trained + self.rejected + self.skipped
+
+    def __add__(self, other: Rows) -> Rows:
+        return Rows(**{outcome: count + getattr(other, outcome) for outcome, count in self})
+
+
+class Position(_Record):
+    """How far into its stream the model has learned."""
+
+    generation: int = 0
+    """Rises when the model adopts a new stream."""
+    stream_id: str | None = None
+    """Spark's query id, or "dstream". None until the generation's first batch."""
+    source: str | None = None
+    """The directory that the stream reads, where it is known."""
+    batch: int | None = None
+    """Spark's batch id, or a DStream's batch time in milliseconds."""
+    start: Any = None
+    end: Any = None
+    """The source's own offsets, before and after the batch."""
+
+
+class ModelRecord(_Record):
+    fields: dict[str, str]
+    """The columns that the model was first offered, after any transform."""
+    fingerprint: dict[str, list[list[str]]]
+    xla: bool | None = None
+
+
+class Manifest(_Record):
+    format_version: int = FORMAT_VERSION
+    sequence: int = 0
+    parent: int | None = None
+    kind: Literal["batch", "rollback", "adoption"] = "batch"
+    epoch: int = 0
+    time: float = 0
+    position: Position = Position()
+    batches: int = 0
+    steps: int = 0
+    rows: Rows = Rows()
+    batch_rows: Rows = Rows()
+    causes: dict[str, int] = {}
+    """Rejected records by cause, in all."""
+    lost_offsets: int = 0
+    recent_skips: tuple[float, float] = (0, 0)
+    """Steps dropped and steps tried, both fading with each new step."""
+    scores: dict[str, float] = {}
+    """Of the last batch that trained."""
+    overall_scores: dict[str, float] = {}
+    decoded_fields: dict[str, str] | None = None
+    """The columns that a transform is given."""
+    model: ModelRecord | None = None
+    parts: dict[str, Part] = {}
+    """Empty until the first step."""
+    rejects: str | None = None
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode() + b"\n"
+
+    @classmethod
+    def from_bytes(cls, data: bytes, place: str) -> Manifest:
+        try:
+            record = json.loads(data)
+            if (version := record["format_version"]) != FORMAT_VERSION:
+                raise ConfigError(
+                    f"{place} has checkpoint format version {version}, and this streamfit reads version "
+                    f"{FORMAT_VERSION}. Upgrade streamfit."
+                )
+            return cls.model_validate(record)
+        except (ValueError, KeyError, TypeError) as error:
+            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
+            raise DamagedCommit(f"{place} is damaged ({reason}).") from None
+
+    def status(self) -> dict[str, Any]:
+        """What `streamfit status --json` prints."""
+        return {
+            "format_version": self.format_version,
+            "commit": self.sequence or None,
+            "time": self.time or None,
+            "batches": self.batches,
+            "steps": self.steps,
+            "rows": {"read": self.rows.read, **self.rows.model_dump()},
+            "reject_causes": self.causes,
+            "scores": self.scores,
+            "overall_scores": self.overall_scores,
+            "weights_sha256": self.parts["model"].sha256 if self.parts else None,
+        }
+
+
+class DamagedCommit(ConfigError):
+    """A manifest cannot be parsed, or a part is not what its manifest says."""
+
+
+NOTHING = Manifest()
+"""Stands for the head of a store that has no commit."""

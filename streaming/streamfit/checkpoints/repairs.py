@@ -1,0 +1,87 @@
+"""Commits that an operator makes: a rollback, and the adoption of a new stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from streamfit.checkpoints import signals
+from streamfit.checkpoints.manifest import DamagedCommit, Manifest, Position, Rows
+from streamfit.checkpoints.store import Store
+from streamfit.checkpoints.writer import Writer
+from streamfit.config.settings import CheckpointSettings
+from streamfit.errors import ConfigError
+
+_MODEL_KEYS = ("steps", "recent_skips", "scores", "overall_scores", "model", "parts")
+
+
+def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Manifest:
+    """Restores a commit's model and keeps the stream's position, so the rows since then count as skipped."""
+    _sound(store, sequence)
+    with _writing(store, settings) as writer:
+        head, target = writer.head, _sound(store, sequence)
+        undone = head.rows.trained - target.rows.trained
+        update = {key: getattr(target, key) for key in _MODEL_KEYS}
+        update |= {
+            "kind": "rollback",
+            "rows": head.rows + Rows(trained=-undone, skipped=undone),
+            "batch_rows": Rows(),
+        }
+        return writer.commit(head.model_copy(update=update))
+
+
+def adopt(store: Store, settings: CheckpointSettings) -> Manifest:
+    """Keeps the model and forgets the stream. The next run has a new Spark checkpoint."""
+    if not store.sequences():
+        raise ConfigError(f"There is no commit under {store.root.uri}, so there is no model to keep.")
+    with _writing(store, settings) as writer:
+        position = Position(generation=writer.head.position.generation + 1)
+        update = {"kind": "adoption", "position": position, "batch_rows": Rows(), "decoded_fields": None}
+        manifest = writer.commit(writer.head.model_copy(update=update))
+        store.root.delete("spark")
+        return manifest
+
+
+def explain_damage(store: Store, error: DamagedCommit) -> str:
+    """Names the input that going back would lose, and the command that accepts the loss."""
+    try:
+        head = store.head()
+    except DamagedCommit:
+        return (
+            f"{error} Restore that file from a backup. Failing that, delete it and run `streamfit adopt`, which "
+            "keeps the model of the commit before and reads the stream afresh."
+        )
+    history = store.history()
+    for earlier in reversed(history[:-1]):
+        try:
+            _sound(store, earlier.sequence)
+        except ConfigError:
+            continue
+        source = f" of {head.position.source}" if head.position.source else ""
+        return (
+            f"{error} It was not loaded. The last sound commit is {earlier.sequence}; going back to it loses the "
+            f"{head.rows.trained - earlier.rows.trained:,} rows trained since, in the batches after "
+            f"{earlier.position.batch} up to {head.position.batch}{source}. "
+            f"`streamfit rollback JOB --to {earlier.sequence}` accepts that loss."
+        )
+    return f"{error} It was not loaded, and no earlier commit is sound. Restore the checkpoint from a backup."
+
+
+def _sound(store: Store, sequence: int) -> Manifest:
+    kept = store.sequences()
+    if sequence not in kept:
+        raise ConfigError(f"Commit {sequence} is not kept. These are: {', '.join(map(str, kept)) or 'none'}.")
+    manifest = store.manifest(sequence)
+    if not store.parts(manifest):
+        raise ConfigError(f"Commit {sequence} is from before the first step, so it holds no model.")
+    return manifest
+
+
+@contextmanager
+def _writing(store: Store, settings: CheckpointSettings) -> Iterator[Writer]:
+    """Takes an epoch, so a service that is still running stops committing and exits."""
+    writer = Writer(store, settings)
+    try:
+        yield writer
+    finally:
+        signals.mark_ended(store, writer.epoch)

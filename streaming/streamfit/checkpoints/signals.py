@@ -1,0 +1,32 @@
+"""Lets a command on any host ask a run to stop. A signal names an epoch, so it cannot reach the next run."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from streamfit.checkpoints.store import Store
+from streamfit.checkpoints.writer import epoch_name, epochs
+
+
+def unended_epoch(store: Store) -> int | None:
+    """Of a run that is going on, or that crashed."""
+    newest = max(epochs(store), default=None)
+    return None if newest is None or has_ended(store, newest) else newest
+
+
+def has_ended(store: Store, epoch: int) -> bool:
+    return store.root.info(f"{epoch_name(epoch)}.ended") is not None
+
+
+def mark_ended(store: Store, epoch: int) -> None:
+    with suppress(OSError):  # it is a courtesy, which a crashed run does not leave either
+        store.root.create(f"{epoch_name(epoch)}.ended", b"")
+
+
+def request_stop(store: Store, epoch: int) -> None:
+    with suppress(FileExistsError):
+        store.root.create(f"{epoch_name(epoch)}.stop", b"")
+
+
+def stop_is_requested(store: Store, epoch: int) -> bool:
+    return store.root.info(f"{epoch_name(epoch)}.stop") is not None

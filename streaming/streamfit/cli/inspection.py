@@ -1,0 +1,83 @@
+"""The commands that only read a checkpoint."""
+
+from __future__ import annotations
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+from streamfit.checkpoints.manifest import Manifest
+from streamfit.checkpoints.store import Store
+from streamfit.cli.session import folders
+from streamfit.cli.terminal import harmless, spell_scores
+from streamfit.config.job import load_job
+
+
+def status(file: Path, as_json: bool) -> None:
+    job = load_job(file)
+    with folders(job) as open_folder:
+        store = Store(open_folder(job.settings.checkpoint.path))
+        head = store.head()
+    if as_json:
+        print(json.dumps(head.status(), indent=2))
+        return
+    if not head.sequence:
+        print(f"Nothing has been committed under {harmless(store.root.uri)} yet.")
+        return
+    lines = {
+        "checkpoint": harmless(store.root.uri),
+        "commit": f"{head.sequence} at {_spell_time(head)} (format version {head.format_version})",
+        "batches": f"{head.batches:,}",
+        "steps": f"{head.steps:,}",
+        "rows": f"{head.rows.read:,} read = " + " + ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
+        "rejected": ", ".join(f"{count:,} {cause}" for cause, count in head.causes.items()),
+        "last batch": spell_scores(head.scores),
+        "overall": spell_scores(head.overall_scores),
+        "weights": head.parts and f"sha256 {head.parts['model'].sha256}",
+    }
+    for name, text in lines.items():
+        if text:
+            print(f"{name:<11} {text}")
+
+
+def history(file: Path, as_json: bool) -> None:
+    job = load_job(file)
+    with folders(job) as open_folder:
+        commits = Store(open_folder(job.settings.checkpoint.path)).history()
+    if as_json:
+        records = [each.status() | {"kind": each.kind, "source": each.position.model_dump()} for each in commits]
+        print(json.dumps(records, indent=2))
+        return
+    table = [("commit", "time", "kind", "rows trained", "score", "source range")]
+    table += [
+        (
+            str(each.sequence),
+            _spell_time(each),
+            each.kind,
+            f"{each.rows.trained:,}",
+            spell_scores(each.scores),
+            _spell_range(each),
+        )
+        for each in commits
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _spell_time(manifest: Manifest) -> str:
+    return datetime.fromtimestamp(manifest.time, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
+
+
+def _spell_range(manifest: Manifest) -> str:
+    position = manifest.position
+    if position.batch is None:
+        return "a new stream"
+    if position.stream_id == "dstream":
+        return f"batch time {position.batch} ms"
+    text = f"batch {position.batch}"
+    if isinstance(position.end, dict):
+        for topic, ends in position.end["offsets"].items():
+            starts = position.start["offsets"].get(topic, {})
+            text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
+    return harmless(text)

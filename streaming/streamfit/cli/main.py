@@ -1,0 +1,125 @@
+"""The commands and their options. Each imports its work only when it runs, so that `--help` is quick."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from streamfit.errors import StreamfitError
+
+app = typer.Typer(
+    help="Keep a Keras model learning from a Spark stream, exactly once.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Job = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show Spark's own output, and more of ours.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"streamfit {version('streamfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def demo(
+    directory: Annotated[
+        Path | None, typer.Argument(help="A new or empty directory to work in. [default: streamfit-demo]")
+    ] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Stream a year of flights through the service on local Spark."""
+    from streamfit.demo.run import run_demo
+
+    run_demo(directory, verbose)
+
+
+@app.command()
+def train(
+    job: Job,
+    until_idle: Annotated[bool, typer.Option("--until-idle", help="Stop once the backlog is trained.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run the service."""
+    from streamfit.cli.training import run_job
+
+    run_job(job, until_idle, verbose)
+
+
+@app.command()
+def status(job: Job, as_json: AsJson = False) -> None:
+    """Show the last commit."""
+    from streamfit.cli import inspection
+
+    inspection.status(job, as_json)
+
+
+@app.command()
+def history(job: Job, as_json: AsJson = False) -> None:
+    """List the commits that are kept."""
+    from streamfit.cli import inspection
+
+    inspection.history(job, as_json)
+
+
+@app.command()
+def export(
+    job: Job,
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A .keras file, or else a SavedModel's directory.")],
+) -> None:
+    """Write the committed model."""
+    from streamfit.cli import operations
+
+    operations.export(job, out)
+
+
+@app.command()
+def stop(job: Job) -> None:
+    """Stop the running service, on whichever host it is."""
+    from streamfit.cli import operations
+
+    operations.stop(job)
+
+
+@app.command()
+def rollback(
+    job: Job, to: Annotated[int, typer.Option("--to", metavar="N", help="A commit that `history` lists.")]
+) -> None:
+    """Restore an earlier commit's model, and keep the stream's position."""
+    from streamfit.cli import operations
+
+    operations.rollback(job, to)
+
+
+@app.command()
+def adopt(job: Job) -> None:
+    """Keep the model, and start its stream afresh at the next run."""
+    from streamfit.cli import operations
+
+    operations.adopt(job)
+
+
+def main() -> None:
+    try:
+        app(prog_name="streamfit")
+    except StreamfitError as error:
+        from streamfit.cli.terminal import harmless
+
+        print(f"streamfit: {harmless(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,157 @@
+"""Starts Spark for a command, with its noise in a file unless it is asked for."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from streamfit.config.job import Job
+from streamfit.config.sources import KafkaSource
+from streamfit.errors import CheckpointError, ClusterError, ConfigError
+from streamfit_connectors.filesystems.contract import Folder
+from streamfit_connectors.filesystems.local import LocalFolder
+from streamfit_connectors.filesystems.locations import local_path, open_folder
+from streamfit_connectors.spark.installation import spark_defaults
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_STOP_SECONDS = 10
+_MAX_LOG_BYTES = 16 << 20
+_FOR_FILE_SYSTEMS = ("spark.hadoop.", "spark.jars", "spark.kerberos.", "spark.driver.extra")
+_ON_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "127.0.0.1"}
+
+
+def training_conf(job: Job) -> dict[str, str]:
+    conf = dict(job.spark)
+    if _is_submitted():
+        return conf
+    master = conf.get("spark.master") or spark_defaults().get("spark.master")
+    if not master:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        conf["spark.master"] = master = f"local[{max(cores, job.settings.cluster.workers)}]"
+    if master.startswith("local"):
+        conf = _ON_LOOPBACK | conf
+    if isinstance(job.source, KafkaSource):
+        from streamfit_connectors.kafka.connector import connector_conf
+        from streamfit_connectors.kafka.errors import KafkaSetupError
+
+        try:
+            conf |= connector_conf(conf, job.source.connector_jars)
+        except KafkaSetupError as error:
+            raise ConfigError(str(error)) from None
+    return {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"} | conf
+
+
+@contextmanager
+def spark_session(conf: Mapping[str, str], verbose: bool) -> Iterator[SparkSession]:
+    from pyspark import SparkConf, SparkContext
+    from pyspark.java_gateway import launch_gateway
+    from pyspark.sql import SparkSession
+
+    _require_java()
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    if conf.get("spark.driver.bindAddress") == "127.0.0.1":
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")  # Spark's UI follows only this
+    settings = SparkConf(loadDefaults=False).setAll(list(conf.items()))
+    with tempfile.TemporaryFile("a+b") as output:
+        streams = {} if verbose else {"stdout": output, "stderr": output}
+        try:
+            # In a session of its own, the JVM outlives a signal to our group for long enough to commit.
+            gateway = launch_gateway(settings, {**streams, "start_new_session": True})
+            SparkContext._ensure_initialized(gateway=gateway)
+            spark = SparkSession.builder.config(map=dict(conf)).getOrCreate()
+        except Exception as error:
+            raise ClusterError(f"Spark did not start: {_reason(error, output)}") from None
+        finished = threading.Event()
+        threading.Thread(target=_keep_short, args=(output, finished), daemon=True).start()
+        try:
+            yield spark
+        finally:
+            finished.set()
+            _stop(spark, gateway)
+
+
+@contextmanager
+def folders(job: Job) -> Iterator[Callable[[str], Folder]]:
+    """Gives a function that opens a location. It starts a JVM only for one that is not local."""
+    with ExitStack() as stack:
+        started: list[SparkSession] = []
+
+        def open_location(location: str) -> Folder:
+            if path := local_path(location):
+                return LocalFolder(path)
+            if location.startswith("/") and not _may_have_default_file_system(job):
+                return LocalFolder(Path(location))
+            if not started:
+                conf = {key: value for key, value in job.spark.items() if key.startswith(_FOR_FILE_SYSTEMS)}
+                conf |= {"spark.master": "local[1]", "spark.ui.enabled": "false", **_ON_LOOPBACK}
+                started.append(stack.enter_context(spark_session(conf, verbose=False)))
+            return open_folder(location, started[0].sparkContext)
+
+        try:
+            yield open_location
+        except OSError as error:
+            raise CheckpointError(str(error)) from None
+
+
+def _may_have_default_file_system(job: Job) -> bool:
+    configured = any(key.startswith("spark.hadoop.fs.") for key in (*job.spark, *spark_defaults()))
+    places = ("HADOOP_CONF_DIR", "YARN_CONF_DIR", "SPARK_CONF_DIR", "SPARK_HOME", "SPARK_DIST_CLASSPATH")
+    return configured or any(map(os.environ.get, places)) or "spark.driver.extraClassPath" in job.spark
+
+
+def _is_submitted() -> bool:
+    return "PYSPARK_GATEWAY_PORT" in os.environ
+
+
+def _require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if not _is_submitted() and not shutil.which(str(Path(home, "bin", "java")) if home else "java"):
+        remedy = (
+            f"JAVA_HOME is {home}, which has no bin/java" if home else "install it, such as openjdk-17-jre-headless"
+        )
+        raise ConfigError(f"Spark needs Java 17 or later: {remedy}.")
+
+
+def _reason(error: Exception, output: IO[bytes]) -> str:
+    from streamfit.driver.jobs import spark_message
+
+    output.seek(0)
+    said = spark_message(Exception(output.read()[-200_000:].decode(errors="replace")))[-3000:]
+    if "UnsupportedClassVersionError" in said:
+        return "it needs Java 17 or later. Install that, and point JAVA_HOME to it."
+    return f"{spark_message(error)}\n{said}".strip()
+
+
+def _keep_short(output: IO[bytes], finished: threading.Event) -> None:
+    while not finished.wait(60):
+        if os.fstat(output.fileno()).st_size > _MAX_LOG_BYTES:
+            output.truncate(0)
+
+
+def _stop(spark: SparkSession, gateway: Any) -> None:
+    """The JVM exits when its stdin closes, and removes its temporary files as it does."""
+
+    def stop() -> None:
+        with suppress(Exception):
+            spark.stop()
+
+    stopping = threading.Thread(target=stop, daemon=True)
+    stopping.start()
+    stopping.join(_STOP_SECONDS)
+    if process := getattr(gateway, "proc", None):
+        with suppress(OSError):
+            process.stdin.close()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()

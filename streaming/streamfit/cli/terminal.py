@@ -1,0 +1,132 @@
+"""Shows a run: a live view on a terminal, and otherwise one line for each micro-batch."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from streamfit.config.quantities import spell_duration
+
+if TYPE_CHECKING:
+    from streamfit.driver.state import BatchDone, Lag, ServiceState
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ANSI_STYLE = re.compile(r"\x1b\[[01]m")
+_RATE_BATCHES = 10
+_PHASES = {"starting": "starting the nodes", "waiting": "waiting for data"}
+
+
+def harmless(text: str) -> str:
+    """File names and records reach messages, and must not be able to drive the terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _ANSI_STYLE.sub("", text))
+
+
+def spell_scores(scores: Mapping[str, float]) -> str:
+    ordered = sorted(scores.items(), key=lambda score: score[0] != "loss")
+    return "  ".join(f"{harmless(name)} {value:.4g}" for name, value in ordered)
+
+
+def spell_lag(lag: Lag | None) -> str:
+    if lag is None:
+        return "unknown"
+    count = lag.files if lag.files is not None else sum(each.records for each in lag.partitions.values())
+    unit = "record" if lag.files is None else "file"
+    return f"{spell_duration(lag.seconds)} ({count:,} {unit}{'s' * (count != 1)})" if count else "none"
+
+
+def batch_line(done: BatchDone) -> str:
+    manifest = done.manifest
+    rows = manifest.batch_rows
+    counts = [f"{count:,} {outcome}" for outcome, count in rows if count or outcome == "trained"]
+    parts = [f"batch {manifest.batches}: {', '.join(counts)}"]
+    if done.seconds:
+        parts.append(f"{done.seconds:.2f}s  {rows.read / done.seconds:,.0f} rows/s")
+    if rows.trained:
+        parts.append(spell_scores(manifest.scores))
+    if reject := done.first_reject:
+        parts.append(f"(first reject: {_spell_reject(reject)})")
+    return "  ".join(parts)
+
+
+def _spell_reject(reject: Mapping[str, str]) -> str:
+    return harmless(f"{reject['origin'].rpartition('/')[2]}: {reject['reason']}").replace("\n", " ")[:200]
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        # Looked up each time, because the live view replaces the streams to keep its place.
+        stream = sys.stderr if warning else sys.stdout
+        print(("warning: " if warning else "") + harmless(self.format(record)), file=stream, flush=True)
+
+
+def show_messages(verbose: bool) -> None:
+    logger = logging.getLogger("streamfit")
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logger.handlers = [_Messages()]
+    logger.propagate = False
+    for noisy in () if verbose else ("py4j", "kafka", ""):
+        logging.getLogger(noisy).addHandler(logging.NullHandler())
+
+
+class LiveView:
+    def __init__(self, state: ServiceState) -> None:
+        self._state = state
+        self._recent: deque[BatchDone] = deque(maxlen=_RATE_BATCHES)
+        self._reject: Mapping[str, str] | None = None
+        self._spinner = Spinner("dots", style="cyan")
+        state.observers.append(self._observe)
+
+    def _observe(self, done: BatchDone) -> None:
+        self._recent.append(done)
+        self._reject = done.first_reject or self._reject
+
+    def __rich__(self) -> RenderableType:
+        state, head = self._state, self._state.head
+        recent = tuple(self._recent)
+        seconds = sum(done.seconds for done in recent)
+        rate = sum(done.manifest.batch_rows.read for done in recent) / seconds if seconds else None
+        committed = f", last commit {spell_duration(round(time.time() - head.time))} ago" if head.sequence else ""
+        lines = {
+            "rows": ", ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
+            "batches": f"{head.batches:,}{committed}",
+            "speed": rate and f"{rate:,.0f} rows/s",
+            "lag": spell_lag(state.lag),
+            "score": head.scores and f"{spell_scores(head.scores)}  (overall: {spell_scores(head.overall_scores)})",
+            "reject": self._reject and _spell_reject(self._reject),
+        }
+        table = Table.grid(padding=(0, 2))
+        table.add_column(style="dim", justify="right")
+        table.add_column(no_wrap=True, overflow="ellipsis")
+        workers = state.live_workers()
+        doing = _PHASES.get(state.phase, state.phase) + (
+            f", {workers} live worker{'s' * (workers > 1)}" if workers else ""
+        )
+        table.add_row("" if state.phase == "stopped" else self._spinner, Text(doing, style="bold"))
+        for name, text in lines.items():
+            if text:
+                table.add_row(name, Text(str(text)))
+        return table
+
+
+@contextmanager
+def progress(state: ServiceState) -> Iterator[None]:
+    console = Console()
+    if console.is_interactive:
+        with Live(LiveView(state), console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()):
+            yield
+    else:
+        state.observers.append(lambda done: print(batch_line(done), flush=True))
+        yield

@@ -1,0 +1,118 @@
+"""Reads a job file."""
+
+from __future__ import annotations
+
+import codecs
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from streamfit.config.code import Code, locate
+from streamfit.config.settings import Settings
+from streamfit.config.sources import DirectorySource, KafkaSource, parse_source
+from streamfit.config.validation import nearest, validate
+from streamfit.errors import ConfigError
+
+_SECTIONS = ("model", "source", "cluster", "checkpoint", "metrics", "spark")
+_REQUIRED = ("model", "source", "checkpoint")
+
+
+@dataclass(frozen=True)
+class Job:
+    file: Path
+    builder: str
+    settings: Settings
+    source: DirectorySource | KafkaSource
+    spark: dict[str, str]
+
+    def code(self, reference: str, key: str) -> Code:
+        """Looked up only when needed, so that `status` works without the model's code."""
+        return locate(reference, self.file.parent, key)
+
+
+def load_job(file: Path) -> Job:
+    try:
+        return _interpret(file.absolute(), _parse(file))
+    except ConfigError as error:
+        raise ConfigError("\n".join(f"{file}: {line}" for line in str(error).splitlines())) from None
+
+
+def _parse(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"the job file cannot be read: {error.strerror}.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8. Save the job file as UTF-8.") from None
+    text = re.sub(r"\r\n?", "\n", text)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"not valid TOML: {error}.{_typography(text, str(error))}") from None
+
+
+def _typography(text: str, message: str) -> str:
+    """Word processors and web pages put in characters that look right."""
+    place = re.search(r"at line (\d+)", message)
+    line = text.split("\n")[int(place[1]) - 1] if place else ""
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return ' That line has curly quotes; use straight ones (").'
+    if re.search("[\u00a0\u200b\u202f\ufeff]", line):
+        return " That line has a no-break or invisible space; type it again."
+    return ""
+
+
+def _interpret(file: Path, document: dict[str, Any]) -> Job:
+    for name, table in document.items():
+        if name not in _SECTIONS:
+            hint = nearest(name, _SECTIONS) or f" The sections are {', '.join(_SECTIONS)}."
+            raise ConfigError(f"{name}: unknown section, or a key outside any section.{hint}")
+        if not isinstance(table, dict):
+            raise ConfigError(f"{name}: should be a section, written [{name}].")
+    if absent := [f"[{name}]" for name in _REQUIRED if name not in document]:
+        raise ConfigError(f"the job file lacks {' and '.join(absent)}.")
+
+    folder = file.parent
+    spark = dict(_spark_settings(document.pop("spark", {})))
+    source = parse_source(document.pop("source"))
+    builder = document["model"].pop("builder", None)
+    if not isinstance(builder, str):
+        typed = next((key for key in document["model"] if nearest(key, ["builder"])), None)
+        problem = f"model.{typed}: unknown key. Did you mean `builder`?" if typed else None
+        raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
+    settings = validate(Settings, document)
+
+    checkpoint = settings.checkpoint.model_copy(update={"path": _anchor(settings.checkpoint.path, folder)})
+    if isinstance(source, KafkaSource):
+        source = source.relative_to(folder)
+    else:
+        source = source.model_copy(update={"path": _anchor(source.path, folder)})
+    return Job(file, builder, settings.model_copy(update={"checkpoint": checkpoint}), source, spark)
+
+
+def _anchor(path: str, folder: Path) -> str:
+    """A relative path is beside the job file, so it is local whatever the default file system is."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/|/", path):
+        return path
+    return f"file:{(folder / Path(path).expanduser()).resolve()}"
+
+
+def _spark_settings(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """TOML reads an unquoted `spark.master` as nested tables."""
+    for key, value in table.items():
+        name = f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _spark_settings(value, f"{name}.")
+        elif not name.startswith("spark."):
+            raise ConfigError(f'spark: {name!r} is no Spark setting. Did you mean "spark.{name}"?')
+        elif isinstance(value, list):
+            yield name, ",".join(map(str, value))
+        else:
+            yield name, str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,0 +1,90 @@
+"""The keys of `[model]`, `[cluster]`, `[checkpoint]` and `[metrics]`, which `Trainer` also takes."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator, model_validator
+
+from streamfit.config.quantities import Deadline, OptionalDeadline, Size
+
+Count = Annotated[int, Field(strict=True, gt=0)]
+Name = Annotated[str, Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
+
+
+class ModelSettings(Section):
+    label: Name | tuple[Name, ...] | None
+    weight: Name | None = None
+    inputs: Name | tuple[Name, ...] | None = None
+    classes: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    fill: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    batch_size: Count = 256
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
+    deterministic: StrictBool = False
+    xla: StrictBool | Literal["auto"] = "auto"
+    max_skipped_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return (self.label,) if isinstance(self.label, str) else self.label or ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _give_classes_to_the_label(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("classes"), list | tuple):
+            if not isinstance(data.get("label"), str):
+                raise ValueError("a list of `classes` needs one label; else write classes = { column = [...] }")
+            return data | {"classes": {data["label"]: data["classes"]}}
+        return data
+
+    @field_validator("classes")
+    @classmethod
+    def _check_classes(cls, classes: dict[str, tuple[str, ...]]) -> dict[str, tuple[str, ...]]:
+        for column, names in classes.items():
+            if not names or len(set(names)) != len(names):
+                raise ValueError(f"the classes of {column!r} must be one or more names, none of them twice")
+        return classes
+
+
+class ClusterSettings(Section):
+    workers: Count = 1
+    sync_every: Count = 1
+    feed_timeout: OptionalDeadline = Field(default="24h")  # type: ignore[assignment]
+    start_timeout: Deadline = Field(default="5m")  # type: ignore[assignment]
+    stall_timeout: Deadline = Field(default="10m")  # type: ignore[assignment]
+    max_retries: Annotated[int, Field(strict=True, ge=0)] = 20
+    retry_window: Deadline = Field(default="1h")  # type: ignore[assignment]
+    staging_memory: Size = Field(default="512MB")  # type: ignore[assignment]
+    threads: Count | None = None
+    address: Name | None = None
+
+
+class CheckpointSettings(Section):
+    path: Name
+    keep: Count = 5
+    keep_hourly: Annotated[int, Field(strict=True, ge=0)] = 0
+    keep_daily: Annotated[int, Field(strict=True, ge=0)] = 0
+    keep_rejects: Count = 1000
+
+
+class MetricsSettings(Section):
+    port: Annotated[int, Field(strict=True, ge=0, le=65535)] | None = None
+    """None tries the usual port, and takes a free one if that is busy."""
+    host: Name = "127.0.0.1"
+
+
+class Settings(Section):
+    model: ModelSettings
+    cluster: ClusterSettings = ClusterSettings()
+    checkpoint: CheckpointSettings
+    metrics: MetricsSettings = MetricsSettings()
+
+    @model_validator(mode="after")
+    def _give_every_worker_rows(self) -> Self:
+        if self.model.batch_size < self.cluster.workers:
+            raise ValueError("`batch_size` counts the rows of all workers, so it must be at least `workers`")
+        return self

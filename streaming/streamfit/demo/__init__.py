@@ -1,0 +1,1 @@
+"""`streamfit demo`, with its data and the template that it leaves behind."""

@@ -1,0 +1,71 @@
+"""What a feed hands to the driver."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.errors import ConfigError
+from streamfit.learning.signature import Fields
+from streamfit.tasks.dealing import Key, Seal, Table
+from streamfit_connectors.records.contract import Column
+
+
+class Batch:
+    """The plan for one attempt at a micro-batch. Its defaults suit splits that are Spark's partitions."""
+
+    def __init__(self, position: Position) -> None:
+        self.position = position
+        self.own_rejects = Seal(())
+        """Input that planning found to be unusable, such as a file that has gone."""
+        self.lost_offsets = 0
+        self.decoded_fields: Fields | None = None
+
+    def fields(self, labels: Sequence[str]) -> list[Column]:
+        """The columns on offer; empty if no record tells. Asked only until the model has trained."""
+        raise NotImplementedError
+
+    def stage(self, table: Table) -> None:
+        """Runs the Spark job that deals and seals every split."""
+        raise NotImplementedError
+
+    def order(self) -> Iterator[Key]:
+        """The smallest keys, rising, as far as they are known now. The rest are trained after Spark's job."""
+        return ((0, partition) for partition in itertools.count())
+
+    def require_complete(self, seals: Mapping[Key, Seal]) -> None:
+        """Raises if Spark passed over input without a word."""
+
+    def origin(self, place: Any, position: int | None, seals: Mapping[Key, Seal]) -> str:
+        where = place
+        if isinstance(place, dict):
+            where = place.get("file") or f"batch {self.position.batch}, partition {place['partition']}"
+        return str(where) if position is None else f"{where}, row {position + 1}"
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A micro-batch as Spark announces it, before anything is read."""
+
+    number: int
+    plan: Callable[[Manifest], Batch]
+    consecutive: bool = True
+    """False for a DStream, whose numbers are times, and whose empty batches leave no trace."""
+    skip: Callable[[], None] = lambda: None
+
+    @property
+    def commits_when_empty(self) -> bool:
+        return self.consecutive
+
+    def is_in(self, committed: Position) -> bool:
+        expected = 0 if committed.batch is None else committed.batch + 1
+        if self.consecutive and self.number not in (expected - 1, expected):
+            raise ConfigError(
+                f"Spark offers batch {self.number}, but the model needs batch {expected} next, so Spark's "
+                "checkpoint and the model's do not belong together. `streamfit adopt` keeps the model and "
+                "starts the stream afresh."
+            )
+        return self.number < expected

@@ -1,0 +1,108 @@
+"""A directory of drops as a Structured Streaming source. Spark only lists it; our tasks read the files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.config.sources import DirectorySource
+from streamfit.driver.feeds.batch import Batch
+from streamfit.driver.feeds.decoding import Decoding
+from streamfit.driver.feeds.directory_lag import DirectoryGauge
+from streamfit.driver.feeds.files import FileBatch
+from streamfit.driver.feeds.structured import Reading
+from streamfit.errors import ConfigError
+from streamfit_connectors.filesystems.contract import Folder, is_hidden
+from streamfit_connectors.filesystems.locations import open_folder, without_globs
+from streamfit_connectors.spark.logs import LoggedFile, QueryLog
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+UNFINISHED = (".tmp", ".part", ".partial", ".filepart", ".crdownload", "._COPYING_")
+_ANY_AGE = "10000000d"
+"""Spark counts a file's age back from the newest one, so a single date in the future would hide all others."""
+
+
+def is_finished(name: str) -> bool:
+    return not name.endswith(UNFINISHED) and not any(map(is_hidden, name.split("/")))
+
+
+def open_directory(spark: SparkSession, path: str, root: Folder) -> Folder:
+    try:
+        folder = open_folder(path, spark.sparkContext)
+        if folder.info("") is None:
+            raise ConfigError(f"source.path: {folder.uri} does not exist. Create the directory, or correct the path.")
+        folder.names()
+    except OSError as error:
+        raise ConfigError(f"source.path: {path} cannot be listed as a directory: {error}") from None
+    if f"{root.uri}/".startswith(f"{folder.uri}/") and is_finished(root.uri.removeprefix(folder.uri)):
+        raise ConfigError(f"The checkpoint {root.uri} lies inside the source, and would be read as input. Move it.")
+    return folder
+
+
+def read_drops(
+    spark: SparkSession, source: DirectorySource, folder: Folder, decoding: Decoding, log: QueryLog
+) -> Reading:
+    listing = (
+        spark.readStream.format("binaryFile")
+        .schema("path string, modificationTime timestamp, length long, content binary")
+        .option("maxFilesPerTrigger", source.max_files_per_batch)
+        .option("maxFileAge", _ANY_AGE)
+        .option("recursiveFileLookup", "true")
+        .option("pathGlobFilter", "{" + ",".join(_globs_not_ending_in(UNFINISHED)) + "}")
+        .load(without_globs(folder.uri))
+        .select("path")
+    )
+
+    def plan(_: DataFrame, position: Position, head: Manifest) -> Batch:
+        position, logged = logged_files(log, position, head)
+        names = [relative_name(folder, file.uri) for file in sorted(logged, key=lambda each: each[::-1])]
+        return FileBatch(position, decoding, head, spark, folder, names)
+
+    return Reading(listing, plan, folder.uri, gauge_of(folder, log, is_finished))
+
+
+def gauge_of(folder: Folder, log: QueryLog, accepts: Callable[[str], bool]) -> DirectoryGauge:
+    seen = -1
+
+    def newly_trained(head: Manifest) -> dict[str, int]:
+        nonlocal seen
+        end = -1 if head.position.end is None else head.position.end
+        files = log.files(seen, end)
+        seen = end
+        return {relative_name(folder, file.uri): file.modified_ms for file in files}
+
+    return DirectoryGauge(folder, accepts, newly_trained)
+
+
+def logged_files(log: QueryLog, position: Position, head: Manifest) -> tuple[Position, list[LoggedFile]]:
+    """The batch's files, and its position with the offsets that they lie between."""
+    assert position.batch is not None
+    start = -1 if head.position.end is None else head.position.end
+    (offset,) = log.end_offsets(position.batch)
+    end = start if offset == "-" else json.loads(offset)["logOffset"]
+    return position.model_copy(update={"start": start, "end": end}), log.files(start, end)
+
+
+def relative_name(folder: Folder, uri: str) -> str:
+    """By path alone, as Spark may spell the authority otherwise."""
+
+    def path(location: str) -> str:
+        rest = location.partition(":")[2]
+        return "/" + rest[2:].partition("/")[2] if rest.startswith("//") else rest
+
+    return path(uri).removeprefix(path(folder.uri).rstrip("/") + "/")
+
+
+def _globs_not_ending_in(suffixes: tuple[str, ...], tail: str = "") -> Iterator[str]:
+    """Hadoop's globs cannot negate a word, so this lists each way for a name to end otherwise."""
+    before = sorted({suffix[-len(tail) - 1] for suffix in suffixes if suffix.endswith(tail)})
+    yield f"*[!{''.join(before)}]{tail}"
+    if tail:
+        yield tail
+    for letter in before:
+        if letter + tail not in suffixes:
+            yield from _globs_not_ending_in(suffixes, letter + tail)

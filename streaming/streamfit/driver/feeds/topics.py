@@ -1,0 +1,74 @@
+"""Kafka as a Structured Streaming source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.config.sources import KafkaSource
+from streamfit.driver.feeds.batch import Batch
+from streamfit.driver.feeds.decoding import DecodedBatch, Decoding
+from streamfit.driver.feeds.frames import for_each_partition, sample_fields
+from streamfit.driver.feeds.structured import Reading
+from streamfit.driver.feeds.topic_ledger import TopicLedger, offsets_in
+from streamfit.errors import ConfigError
+from streamfit.tasks import messages
+from streamfit.tasks.dealing import Key, Table
+from streamfit.tasks.frames import spark_schema
+from streamfit_connectors.kafka.errors import KafkaSetupError
+from streamfit_connectors.kafka.reading import read_stream
+from streamfit_connectors.kafka.subscription import Subscription
+from streamfit_connectors.records.contract import Column
+from streamfit_connectors.spark.logs import QueryLog
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+
+def read_topics(spark: SparkSession, source: KafkaSource, decoding: Decoding, log: QueryLog) -> Reading:
+    try:
+        ledger = TopicLedger(Subscription.of(source), log, source.group)
+        stream = read_stream(spark, source).select("topic", "partition", "offset", "value")
+    except KafkaSetupError as error:
+        raise ConfigError(str(error)) from None
+
+    def plan(frame: DataFrame, position: Position, head: Manifest) -> Batch:
+        position, lost = ledger.locate(position, head)
+        batch = MessageBatch(position, decoding, head, frame)
+        batch.lost_offsets = lost
+        return batch
+
+    def check(head: Manifest) -> None:
+        ledger.check_start(head, source.starting)
+
+    return Reading(stream, plan, ledger.source, ledger.gauge(), check)
+
+
+def name_message(place: str, offset: int | None) -> str:
+    topic, partition = place.split()
+    return f"topic {topic}, partition {int(partition)}" + ("" if offset is None else f", offset {offset}")
+
+
+class MessageBatch(DecodedBatch):
+    def __init__(self, position: Position, decoding: Decoding, head: Manifest, frame: DataFrame) -> None:
+        super().__init__(position, decoding, head)
+        self._frame = frame
+
+    def _infer(self, labels: Sequence[str]) -> list[Column]:
+        return sample_fields(self._frame, partial(messages.infer, self._decoding.decoder))
+
+    def _deal(self, table: Table) -> None:
+        for_each_partition(self._frame, partial(messages.deal_messages, self._decoding.decoder, table))
+
+    def _decoded(self, columns: Sequence[Column], table: Table | None) -> list[DataFrame]:
+        decode = partial(messages.for_transform, self._decoding.decoder, columns, table)
+        return [self._frame.mapInArrow(decode, spark_schema(columns, place="string"))]
+
+    def _planned_keys(self) -> list[Key]:
+        start, end = offsets_in(self.position.start), offsets_in(self.position.end)
+        return sorted((messages.place_of(*key),) for key, offset in end.items() if offset != start.get(key))
+
+    def origin(self, place: Any, position: int | None, seals: Any) -> str:
+        return name_message(place, position) if isinstance(place, str) else super().origin(place, position, seals)

@@ -1,0 +1,201 @@
+"""The life of a micro-batch: stage, train, commit, and after any failure the same again."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from streamfit.checkpoints.manifest import Manifest
+from streamfit.checkpoints.writer import Writer
+from streamfit.config.quantities import spell_duration
+from streamfit.config.settings import Settings
+from streamfit.driver import accounts
+from streamfit.driver.accounts import NOTHING_COMMITTED, Outcome
+from streamfit.driver.feeds.batch import Batch, Offer
+from streamfit.driver.halt import Halt, Halted
+from streamfit.driver.jobs import cancellable
+from streamfit.driver.retries import Diverged, Retries, cause_of
+from streamfit.driver.rounds import Rounds
+from streamfit.driver.state import BatchDone, ServiceState
+from streamfit.driver.workers import Workers
+from streamfit.errors import InputError
+from streamfit.learning.signature import to_fields
+from streamfit_connectors.records.contract import Column
+from streamfit_connectors.records.names import Names
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+log = logging.getLogger("streamfit")
+
+
+class MicroBatches:
+    def __init__(
+        self,
+        context: SparkContext,
+        settings: Settings,
+        workers: Workers,
+        writer: Writer,
+        state: ServiceState,
+        halt: Halt,
+    ) -> None:
+        self._context = context
+        self._settings = settings
+        self._workers = workers
+        self._writer = writer
+        self._state = state
+        self._halt = halt
+        self._retries = Retries(settings.cluster)
+        self._head_is_known = True
+        self.busy = threading.Lock()
+        self.failure: BaseException | None = None
+        self.waiting_for_store_since: float | None = None
+
+    def offer(self, offer: Offer) -> None:
+        """Returns only when the batch is durable. After one has failed, none is accepted."""
+        with self.busy:
+            if self.failure or self._halt.asked.is_set():
+                raise Halted
+            self._guarded(lambda: self._attempt(offer))
+
+    def heal(self) -> None:
+        """Replaces nodes that died in a quiet spell, so that the next batch finds them warm."""
+        with self.busy:
+            if not self.failure and not self._halt.asked.is_set():
+                self._guarded(lambda: self._workers.restore(self._head()))
+
+    def _attempt(self, offer: Offer) -> None:
+        head = self._head()
+        if offer.is_in(head.position):
+            offer.skip()
+            return
+        started = time.monotonic()
+        self._state.phase = "training"
+        batch = offer.plan(head)
+        self._workers.restore(head)
+        rounds, staging_seconds = self._stage_and_train(batch, head)
+        outcome = Outcome.of(batch, rounds.seals, rounds.report)
+        if not head.model:
+            accounts.refuse_misfit(outcome)
+        if not (outcome.rows or outcome.causes or offer.commits_when_empty):
+            return
+        committing = time.monotonic()
+        manifest = self._commit(head, batch, outcome)
+        ended = time.monotonic()
+        if manifest.batch_rows.read:
+            self._state.last_data = ended
+        phases = {"stage": staging_seconds, "train": rounds.training_seconds, "commit": ended - committing}
+        self._state.batch_done(BatchDone(manifest, ended - started, phases, next(iter(outcome.rejects), None)))
+
+    def _stage_and_train(self, batch: Batch, head: Manifest) -> tuple[Rounds, float]:
+        columns = self._columns(batch, head)
+        table = self._workers.open_stage(
+            columns or tuple(Column(name, "string") for name in self._settings.model.labels)
+        )
+        rounds = Rounds(self._workers, table, batch.order(), trains=columns is not None)
+        rounds.start()
+        started = time.monotonic()
+        try:
+            with cancellable(self._context, "read the batch", lambda: rounds.failure is not None):
+                batch.stage(table)
+        except BaseException as error:
+            rounds.abandon()
+            raise rounds.failure or error from None
+        staging_seconds = time.monotonic() - started
+        rounds.finish()
+        batch.require_complete(rounds.seals)
+        if columns is None and any(seal.rows for seal in rounds.seals.values()):
+            raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
+        if rounds.report and not rounds.report["finite"]:
+            self._train_without_the_overflow(rounds, head)
+        return rounds, staging_seconds
+
+    def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:
+        """None while no record has shown what the source holds."""
+        if not head.model:
+            deadline = time.monotonic() + self._settings.cluster.stall_timeout
+            with cancellable(
+                self._context,
+                "sample the batch",
+                lambda: self._halt.forced.is_set() or time.monotonic() > deadline,
+            ):
+                fields = batch.fields(self._settings.model.labels)
+            if not fields:
+                return None
+            self._require_labels(fields)
+            self._workers.introduce(to_fields(fields))
+            assert self._workers.signature is not None
+            if lacking := Names(field.name for field in fields).lacking(self._workers.signature.columns):
+                raise InputError(f"The source has {lacking}. {NOTHING_COMMITTED}")
+        assert self._workers.signature is not None
+        return self._workers.signature.columns
+
+    def _require_labels(self, fields: list[Column]) -> None:
+        """Comes first, since a misspelt label would otherwise be taken for one more feature."""
+        labels = [Column(name, "string") for name in self._settings.model.labels]
+        if lacking := Names(field.name for field in fields).lacking(labels):
+            raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")
+
+    def _train_without_the_overflow(self, rounds: Rounds, head: Manifest) -> None:
+        log.warning("A step overflowed the model or its optimizer. Training the batch again without it.")
+        self._workers.restore(head)
+        rounds.again_carefully()
+        if not rounds.report or not rounds.report["finite"]:
+            raise Diverged("The model's state is not finite, even with every step checked. Nothing was committed.")
+
+    def _commit(self, head: Manifest, batch: Batch, outcome: Outcome) -> Manifest:
+        manifest = accounts.successor(head, batch, outcome, self._settings.model.max_skipped_fraction)
+        parts = self._workers.save() if outcome.rows else None
+        if parts:
+            manifest = manifest.model_copy(update={"model": self._workers.model})
+        self._head_is_known = False
+        self.waiting_for_store_since = time.monotonic()
+        try:
+            manifest = self._writer.commit(manifest, parts, outcome.rejects)
+        finally:
+            self.waiting_for_store_since = None
+        self._head_is_known = True
+        self._workers.committed(manifest)
+        return manifest
+
+    def _head(self) -> Manifest:
+        if not self._head_is_known:
+            self._writer.reload()
+            self._head_is_known = True
+            if self._writer.head != self._state.head:  # the commit went through after all
+                self._state.batch_done(BatchDone(self._writer.head, 0.0, {}, None))
+        return self._writer.head
+
+    def _guarded(self, attempt: Callable[[], None]) -> None:
+        try:
+            while not self._succeeds(attempt):
+                pass
+        except BaseException as error:
+            if not isinstance(error, Halted):
+                self.failure = error
+            raise
+        finally:
+            self._state.phase = "waiting"
+
+    def _succeeds(self, attempt: Callable[[], None]) -> bool:
+        try:
+            attempt()
+        except Exception as error:
+            self._halt.raise_if_forced()
+            if cause_of(error) != "storage":
+                self._workers.stop()
+            self.pause_after(error)
+            return False
+        self._retries.succeeded()
+        return True
+
+    def pause_after(self, error: Exception) -> None:
+        """Waits before the next try, or raises if there is to be none."""
+        pause = self._retries.pause_after(error)
+        self._state.phase = "recovering"
+        self._state.retries[str(cause_of(error))] += 1
+        log.warning("%s\nTrying again from the last commit in %s.", error, spell_duration(pause))
+        self._halt.sleep(pause)

@@ -1,0 +1,63 @@
+"""Decides whether a failure is tried again, and after how long."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Callable
+
+from streamfit.config.quantities import spell_duration
+from streamfit.config.settings import ClusterSettings
+from streamfit.driver.slots import TooFewSlots
+from streamfit.errors import CheckpointError, ClusterError, ModelError, StreamfitError
+
+_MODEL_TRIES = 2
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 60.0
+
+
+class Diverged(ModelError):
+    """The same rows would give the same result again."""
+
+
+def cause_of(error: BaseException) -> str | None:
+    """The label of a failure that may pass, or None for one that will not."""
+    if isinstance(error, ClusterError | TooFewSlots):
+        return "cluster"
+    if isinstance(error, OSError):
+        return "storage"
+    return "model" if type(error) is ModelError else None
+
+
+class Retries:
+    """The budget is for a window of time, so a service that heals once a week never runs out."""
+
+    def __init__(self, settings: ClusterSettings, clock: Callable[[], float] = time.monotonic) -> None:
+        self._settings = settings
+        self._clock = clock
+        self._times: deque[float] = deque()
+        self.succeeded()
+
+    def succeeded(self) -> None:
+        self._in_a_row = 0
+        self._model_failures = 0
+
+    def pause_after(self, error: Exception) -> float:
+        """Raises the error that ends the service, if this one is not to be tried again."""
+        cause = cause_of(error)
+        self._model_failures += cause == "model"
+        if cause is None or self._model_failures >= _MODEL_TRIES:
+            raise error
+        now = self._clock()
+        while self._times and self._times[0] <= now - self._settings.retry_window:
+            self._times.popleft()
+        if len(self._times) >= self._settings.max_retries:
+            raise self._exhausted(error, cause) from None
+        self._in_a_row = self._in_a_row + 1 if self._times else 1
+        self._times.append(now)
+        return min(_FIRST_PAUSE * 2 ** min(self._in_a_row - 1, 16), _LONGEST_PAUSE)
+
+    def _exhausted(self, error: Exception, cause: str) -> StreamfitError:
+        kind = {"storage": CheckpointError, "model": ModelError}.get(cause, ClusterError)
+        window = spell_duration(self._settings.retry_window)
+        return kind(f"{error}\nGave up after {len(self._times)} retries within {window} (`max_retries`).")

@@ -1,0 +1,234 @@
+"""Opens a run, watches over it, and ends it in order."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from streamfit.checkpoints import signals
+from streamfit.checkpoints.manifest import DamagedCommit
+from streamfit.checkpoints.repairs import explain_damage
+from streamfit.checkpoints.store import Store
+from streamfit.checkpoints.writer import Writer
+from streamfit.config.code import Code
+from streamfit.config.quantities import spell_duration
+from streamfit.config.settings import Settings
+from streamfit.driver.feeds.choice import Attachment, choose_feed
+from streamfit.driver.halt import Halt, Halted
+from streamfit.driver.microbatch import MicroBatches
+from streamfit.driver.monitor import Monitor
+from streamfit.driver.state import ServiceState
+from streamfit.driver.workers import Workers
+from streamfit.errors import CheckpointError, ClusterError, ConfigError, FeedTimeout, StreamfitError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+log = logging.getLogger("streamfit")
+GRACE_SECONDS = 15.0
+"""How long a stop waits for the batch in hand. Past that it is left for the next run."""
+_TICK_SECONDS = 0.1
+_STORE_POLL_SECONDS = 2.0
+_PICK_UP_SECONDS = 60.0
+
+
+class Service:
+    def __init__(
+        self, spark: SparkSession, builder: Code, settings: Settings, store: Store, state: ServiceState
+    ) -> None:
+        self._spark = spark
+        self._settings = settings
+        self._store = store
+        self._state = state
+        self.halt = Halt()
+        self.workers = Workers(spark.sparkContext, builder, settings, store, self.halt)
+        self.ended = threading.Event()
+        self.failure: BaseException | None = None
+        self._monitor: Monitor | None = None
+        self._chores: dict[str, threading.Thread] = {}
+        self._next_store_poll = 0.0
+        state.live_workers = lambda: self.workers.live
+
+    def open(self, attached: Attachment) -> None:
+        try:
+            self._open(attached)
+        except BaseException as error:
+            self.workers.stop()
+            self._state.phase = "stopped"
+            self.ended.set()
+            if isinstance(error, DamagedCommit):
+                raise ConfigError(explain_damage(self._store, error)) from None
+            if isinstance(error, OSError):
+                raise CheckpointError(str(error)) from None
+            if not isinstance(error, Halted):
+                raise
+
+    def _open(self, attached: Attachment) -> None:
+        """The epoch comes last, so that a faulty second launch leaves a running service alone."""
+        self._require_writable()
+        head, parts = self._store.latest()
+        self._state.head = head
+        self.feed = choose_feed(self._spark, attached, self._store.root, head.position.generation)
+        self.workers.restore(head, parts)
+        self._writer = Writer(self._store, self._settings.checkpoint)
+        try:
+            if self._writer.head.position.generation != head.position.generation:
+                raise StreamfitError("The model adopted a new stream while this run was starting. Start it again.")
+            self._state.head = self._writer.head
+            self.feed.check(self._writer.head)
+            self._batches = MicroBatches(
+                self._spark.sparkContext, self._settings, self.workers, self._writer, self._state, self.halt
+            )
+            self._state.phase = "waiting"
+            self._state.last_data = time.monotonic()
+            self.feed.start(self._batches.offer)
+        except BaseException:
+            signals.mark_ended(self._store, self._writer.epoch)
+            raise
+        if self.feed.gauge:
+            self._monitor = Monitor(self.feed.gauge, self._state)
+            self._monitor.start()
+        threading.Thread(target=self._watch, name="streamfit-service", daemon=True).start()
+
+    def _require_writable(self) -> None:
+        root = self._store.root
+        probe = f".probe-{uuid.uuid4().hex}"
+        try:
+            root.create(probe, b"")
+            root.delete(probe)
+        except OSError as error:
+            if isinstance(error, PermissionError) or root.local_path(""):
+                raise ConfigError(f"The checkpoint path {root.uri} cannot be written: {error}") from None
+            raise
+        if not root.renames_atomically:
+            log.warning(
+                "%s has no atomic rename. Commits there survive a crash, but nothing can stop two drivers from "
+                "both committing, so never run two.",
+                root.uri,
+            )
+
+    def _watch(self) -> None:
+        try:
+            while not self.halt.asked.wait(_TICK_SECONDS):
+                self._inspect()
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._close()
+
+    def _inspect(self) -> None:
+        """Never blocks on the store or the cluster: whatever might is a chore, on another thread."""
+        if failure := self._batches.failure or (self._monitor and self._monitor.failure):
+            raise failure
+        self._require_spark()
+        self._require_store_answers()
+        if time.monotonic() > self._next_store_poll:
+            self._next_store_poll = time.monotonic() + _STORE_POLL_SECONDS
+            self._chore("signals", self._read_signals)
+        if self._batches.busy.locked() or self._is_doing("restart"):
+            return
+        try:
+            if self.feed.has_ended():
+                self.halt.asked.set()
+                return
+        except StreamfitError as error:
+            if not self._batches.failure:
+                self._chore("restart", lambda failed=error: self._restart_feed(failed))  # type: ignore[misc]
+            return
+        if self.workers.live < self._settings.cluster.workers:
+            self._chore("heal", self._batches.heal)
+        self._require_data()
+
+    def _require_spark(self) -> None:
+        try:
+            jsc = self._spark.sparkContext._jsc
+            stopped = jsc is None or jsc.sc().isStopped()
+        except Exception:
+            stopped = True
+        if stopped:
+            self.halt.forced.set()
+            raise ClusterError("Spark has stopped. Everything up to the last commit is safe.")
+
+    def _require_store_answers(self) -> None:
+        since, limit = self._batches.waiting_for_store_since, self._settings.cluster.stall_timeout
+        if since is not None and time.monotonic() - since > limit:
+            self.halt.forced.set()
+            raise CheckpointError(
+                f"A commit to {self._store.root.uri} has taken over {spell_duration(limit)} (`stall_timeout`)."
+            )
+
+    def _require_data(self) -> None:
+        if (timeout := self._settings.cluster.feed_timeout) is None:
+            return
+        lag = self._state.lag
+        allowance = self.feed.trigger + _PICK_UP_SECONDS if lag and lag.pending else 0
+        if time.monotonic() - self._state.last_data > timeout + allowance:
+            raise FeedTimeout(
+                f"No data came for {spell_duration(timeout)} (`feed_timeout`). Everything before is committed."
+            )
+
+    def _read_signals(self) -> None:
+        with suppress(OSError):  # a batch will find out, and retry
+            self._writer.require_newest()
+            if signals.stop_is_requested(self._store, self._writer.epoch):
+                self.halt.asked.set()
+
+    def _restart_feed(self, error: Exception) -> None:
+        while True:
+            with suppress(OSError):
+                self._writer.require_newest()  # two drivers collide in Spark's log first
+            self._batches.pause_after(error)
+            try:
+                self.feed.start(self._batches.offer)
+            except ClusterError as again:
+                error = again
+            else:
+                self._state.phase = "waiting"
+                return
+
+    def _is_doing(self, name: str) -> bool:
+        return name in self._chores and self._chores[name].is_alive()
+
+    def _chore(self, name: str, action: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                action()
+            except Exception as error:
+                self._fail(error)
+
+        if not self._is_doing(name):
+            self._chores[name] = threading.Thread(target=run, name=f"streamfit-{name}", daemon=True)
+            self._chores[name].start()
+
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, Halted):
+            self.failure = self.failure or error
+        self.halt.asked.set()
+
+    def _close(self) -> None:
+        """Each step has a deadline, as any of them may be waiting for a JVM or a store that has frozen."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        while self._batches.busy.locked() and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
+            pass
+        self.failure = self.failure or self._batches.failure
+        self.halt.forced.set()
+        self.workers.interrupt()
+        _within(10, self.feed.stop)
+        self.workers.interrupt()  # a start that was under way may have finished since
+        if self._monitor:
+            self._monitor.stop(timeout=10)
+            self.failure = self.failure or self._monitor.failure
+        _within(5, lambda: signals.mark_ended(self._store, self._writer.epoch))
+        self._state.phase = "stopped"
+        self.ended.set()
+
+
+def _within(seconds: float, action: Callable[[], None]) -> None:
+    thread = threading.Thread(target=action, name="streamfit-close", daemon=True)
+    thread.start()
+    thread.join(seconds)

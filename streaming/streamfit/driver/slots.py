@@ -1,0 +1,52 @@
+"""Refuses a cluster that cannot hold the nodes, where Spark would wait for ten minutes or for ever."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from streamfit.config.quantities import spell_duration
+from streamfit.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+    from streamfit.driver.halt import Halt
+
+
+def await_slots(context: SparkContext, workers: int, timeout: float, halt: Halt) -> None:
+    conf = context.getConf()
+    if str(conf.get("spark.dynamicAllocation.enabled", "false")).strip().lower() == "true":
+        raise ConfigError(
+            "Dynamic allocation would take away the executors that hold the model. "
+            "Set spark.dynamicAllocation.enabled=false."
+        )
+    assert context._jsc is not None
+    scheduler: Any = context._jsc.sc()
+    profile = scheduler.resourceProfileManager().defaultResourceProfile()
+    local = scheduler.isLocal()
+    deadline = time.monotonic() + (0 if local else timeout)
+    while (slots := scheduler.maxNumConcurrentTasks(profile)) < workers:
+        if time.monotonic() >= deadline:
+            waited = "" if local else f" after {spell_duration(timeout)} (`start_timeout`)"
+            gpus = " A slot needs a GPU as well as a core." if conf.get("spark.task.resource.gpu.amount") else ""
+            remedy = f'use "local[{workers}]"' if local else "give Spark more executors"
+            raise TooFewSlots(
+                f"{workers} workers need {workers} task slots, and Spark ({context.master}) has {slots}{waited}."
+                f"{gpus} Lower `workers`, or {remedy}."
+            )
+        halt.sleep(0.2)
+
+
+class TooFewSlots(ConfigError):
+    """Final at the start. Later it means that executors were lost, and they may return."""
+
+
+def require_own_gpus(nodes: Sequence[dict[str, Any]]) -> None:
+    taken = [(node["host"], gpu) for node in nodes for gpu in node["gpus"]]
+    if shared := sorted({device for device in taken if taken.count(device) > 1}):
+        raise ConfigError(
+            f"Spark gave GPU {shared[0][1]} on {shared[0][0]} to more than one of the {len(nodes)} workers. "
+            "Set spark.task.resource.gpu.amount=1, or lower `workers`."
+        )

@@ -1,0 +1,71 @@
+"""What the service is doing now. The driver writes it; metrics and the terminal only read it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from streamfit.checkpoints.manifest import NOTHING, Manifest
+
+log = logging.getLogger("streamfit")
+Phase = Literal["starting", "waiting", "training", "recovering", "stopped"]
+
+
+@dataclass(frozen=True)
+class Lag:
+    """The input that is not yet in the committed model."""
+
+    oldest: float | None
+    """When the oldest of it arrived, in seconds since the epoch."""
+    files: int | None = None
+    bytes: int | None = None
+    partitions: Mapping[tuple[str, int], Any] = field(default_factory=dict)
+    """Kafka's `PartitionLag` for each."""
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.oldest is None else max(time.time() - self.oldest, 0.0)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.files or any(each.records for each in self.partitions.values()))
+
+
+@dataclass(frozen=True)
+class BatchDone:
+    manifest: Manifest
+    seconds: float
+    phases: Mapping[str, float]
+    """Staging and training overlap, so these may add up to more than `seconds`."""
+    first_reject: Mapping[str, Any] | None
+
+
+@dataclass
+class ServiceState:
+    """Each field is replaced whole, so that a reader needs no lock and never waits for training."""
+
+    feed_timeout: float | None
+    phase: Phase = "starting"
+    head: Manifest = NOTHING
+    last_batch: BatchDone | None = None
+    last_data: float = field(default_factory=time.monotonic)
+    lag: Lag | None = None
+    """None while it is unknown."""
+    source_reachable: bool | None = None
+    ignored_files: Mapping[str, int] = field(default_factory=dict)
+    retries: Counter[str] = field(default_factory=lambda: Counter(cluster=0, storage=0, model=0))
+    live_workers: Callable[[], int] = lambda: 0
+    observers: list[Callable[[BatchDone], None]] = field(default_factory=list)
+
+    def batch_done(self, done: BatchDone) -> None:
+        self.head = done.manifest
+        self.last_batch = done
+        for observer in self.observers:
+            try:
+                observer(done)
+            except Exception:  # a closed terminal must not undo a commit
+                log.debug("An observer failed", exc_info=True)

@@ -1,0 +1,150 @@
+"""Keeps the nodes running, and holding the committed model."""
+
+from __future__ import annotations
+
+import logging
+import uuid
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from streamfit.checkpoints.fingerprint import differences, require_same_model
+from streamfit.checkpoints.manifest import Manifest, ModelRecord, Part
+from streamfit.checkpoints.store import Store
+from streamfit.config.code import Code
+from streamfit.config.settings import Settings
+from streamfit.driver.cluster import Cluster, Node
+from streamfit.driver.halt import Halt
+from streamfit.errors import ConfigError
+from streamfit.learning.signature import Fields, Signature
+from streamfit.tasks.dealing import Table
+from streamfit.wire import host_and_port, to_batches
+from streamfit_connectors.records.contract import Column
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+log = logging.getLogger("streamfit")
+_PROGRAM = "streamfit.node.training:Training"
+
+
+class Workers:
+    def __init__(self, context: SparkContext, builder: Code, settings: Settings, store: Store, halt: Halt) -> None:
+        self._context = context
+        self._builder = builder
+        self._settings = settings
+        self._store = store
+        self._halt = halt
+        self._cluster: Cluster | None = None
+        self.model: ModelRecord | None = None
+        self.signature: Signature | None = None
+        self._holding: dict[str, Part] | None = None
+        """The committed parts that the nodes hold; None once they have trained past them."""
+        self._initial: dict[str, bytes] | None = None
+        """The state to go back to until there is a commit."""
+
+    @property
+    def cluster(self) -> Cluster:
+        assert self._cluster is not None
+        return self._cluster
+
+    @property
+    def live(self) -> int:
+        cluster = self._cluster
+        return cluster.live if cluster else 0
+
+    def restore(self, head: Manifest, parts: Mapping[str, bytes] | None = None) -> None:
+        """Does only what is needed for every node to hold `head`'s model, which is usually nothing."""
+        if self._cluster is None:
+            self._start()
+        self.cluster.require_alive()
+        if head.model and self.model is None:
+            self._bind(head.model.fields)
+        if head.model and self._holding != head.parts:
+            assert self.model is not None
+            require_same_model(head.model.fingerprint, self.model.fingerprint)
+            self._load(parts or self._store.parts(head))
+            self.model = self.model.model_copy(update={"xla": head.model.xla})
+            self._holding = head.parts
+        elif self._initial and self._holding is None:
+            self._load(self._initial)
+            self._holding = {}
+
+    def introduce(self, fields: Fields) -> None:
+        """Fits a model that has never trained to the source's columns."""
+        if self.model is None or self.model.fields != fields:
+            self._bind(fields)
+            self._initial = self.save()  # the chief's, in case the builder drew numbers of its own
+            self._load(self._initial)
+            self._holding = {}
+
+    def open_stage(self, columns: tuple[Column, ...]) -> Table:
+        stage = uuid.uuid4().hex
+        self.cluster.everywhere("open", stage=stage)
+        nodes = tuple(node.program.peer for node in self.cluster.nodes)
+        return Table(stage, nodes, columns, self._settings.cluster.stall_timeout)
+
+    def begin(self, careful: bool) -> None:
+        self._holding = None
+        self.cluster.everywhere("begin", xla=bool(self.xla), careful=careful)
+
+    @property
+    def xla(self) -> bool | None:
+        """None until it has been timed."""
+        model = self._settings.model
+        if model.xla != "auto" or model.deterministic:
+            return model.xla is True
+        return self.model.xla if self.model else None
+
+    def save(self) -> dict[str, bytes]:
+        chief = self.cluster.chief
+
+        def take(name: str) -> bytes:
+            return self.cluster.transfer(chief, lambda client, timeout: client.get("take_blob", timeout, name=name))
+
+        return {name: take(name) for name in self.cluster.command(chief, "save")}
+
+    def committed(self, manifest: Manifest) -> None:
+        self._holding = manifest.parts
+        if manifest.parts:
+            self._initial = None
+
+    def stop(self) -> None:
+        cluster, self._cluster = self._cluster, None
+        if cluster:
+            cluster.stop()
+        self.model = self.signature = self._holding = self._initial = None
+
+    def interrupt(self) -> None:
+        """Ends the nodes under another thread's batch."""
+        if cluster := self._cluster:
+            cluster.stop()
+
+    def _start(self) -> None:
+        cluster = self._cluster = Cluster.launch(self._context, _PROGRAM, self._settings.cluster, self._halt)
+        ports = cluster.everywhere("free_port")
+        addresses = [host_and_port(node.host, port) for node, port in zip(cluster.nodes, ports, strict=True)]
+        arguments = {"addresses": addresses, "builder": self._builder, "settings": self._settings}
+        cluster.each(lambda node: cluster.command(node, "start", rank=node.rank, **arguments))
+        for node in cluster.nodes:
+            log.debug("Started %s, pid %d, GPUs %s", node, node.pid, ",".join(node.gpus) or "none")
+
+    def _bind(self, fields: Fields) -> None:
+        self.model = self._holding = None
+        first, *others = self.cluster.everywhere("bind", fields=fields)
+        for other in others:
+            if listed := differences(first["fingerprint"], other["fingerprint"]):
+                raise ConfigError(f"The builder gives one node another model than the next:{listed}")
+        self.signature = Signature.from_json(first["signature"])
+        self.model = ModelRecord(fields=fields, fingerprint=first["fingerprint"])
+
+    def _load(self, parts: Mapping[str, bytes]) -> None:
+        def send(node: Node, name: str) -> None:
+            batches = list(to_batches(parts[name]))
+            self.cluster.transfer(node, lambda client, timeout: client.put("put_blob", timeout, batches, name=name))
+
+        def load(node: Node) -> None:
+            for name in parts:
+                send(node, name)
+            self.cluster.command(node, "load", parts=list(parts))
+
+        self.cluster.each(load)

@@ -1,0 +1,53 @@
+"""Writes committed state as a model file. It runs as a process of its own, so the driver loads no TensorFlow."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.checkpoints.fingerprint import require_same_model
+from streamfit.config.code import Code
+from streamfit.config.settings import ModelSettings
+from streamfit.errors import StreamfitError
+from streamfit.learning import state
+from streamfit.learning.binding import bind, pack_inputs
+from streamfit.learning.models import build_model, create_variables
+from streamfit.learning.signature import Fields, from_fields
+
+
+def export(
+    builder: Code,
+    settings: ModelSettings,
+    fields: Fields,
+    fingerprint: Any,
+    parts: dict[str, bytes],
+    out: Path,
+) -> None:
+    function = builder.load(out.parent)
+
+    def build() -> keras.Model:
+        return build_model(function, settings.seed)
+
+    model, signature = bind(build(), build, from_fields(fields), settings)
+    create_variables(model, signature)
+    require_same_model(fingerprint, state.fingerprint(model))
+    state.load(model, parts)
+    model.optimizer.finalize_variable_values(model.trainable_weights)  # with use_ema, as `fit` ends
+    if out.suffix == ".keras":
+        model.save(out)
+        return
+    specs = {name: tf.TensorSpec((None, *use.shape), use.dtype, name) for name, use in signature.inputs.items()}
+    model.export(out, input_signature=[pack_inputs(model, signature.packing, specs)], verbose=False)
+
+
+if __name__ == "__main__":
+    try:
+        export(**pickle.load(sys.stdin.buffer))
+    except StreamfitError as error:
+        Path(sys.argv[1]).write_text(str(error))
+        sys.exit(error.exit_status)

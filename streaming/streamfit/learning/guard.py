@@ -1,0 +1,63 @@
+"""Keeps non-finite updates out of the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+
+def is_float(variable: Any) -> bool:
+    return tf.as_dtype(variable.dtype).is_floating
+
+
+def all_finite(tensors: Iterable[Any]) -> Any:
+    """Exact, and costs two passes over each tensor."""
+    checks = [tf.reduce_all(tf.math.is_finite(tf.convert_to_tensor(each))) for each in tensors if is_float(each)]
+    return tf.reduce_all(checks) if checks else tf.constant(True)
+
+
+def sums_finite(tensors: Iterable[Any]) -> Any:
+    """One pass, as a sum keeps any NaN or infinity. It also fails values whose sum overflows."""
+    sums = [tf.cast(tf.reduce_sum(each), tf.float64) for each in tensors if is_float(each)]
+    return tf.math.is_finite(tf.add_n(sums))
+
+
+class Snapshot:
+    """The values that variables have at this point of a graph."""
+
+    def __init__(self, variables: Sequence[keras.Variable]) -> None:
+        self._saved = [(variable, variable.value.read_value()) for variable in variables]
+
+    def restore(self) -> None:
+        for variable, value in self._saved:
+            variable.value.assign(value)
+
+
+def either(condition: Any, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+    """`tf.cond` for branches that only have effects."""
+
+    def branch(action: Callable[[], object]) -> Callable[[], Any]:
+        def run() -> Any:
+            action()
+            return tf.constant(True)
+
+        return run
+
+    tf.cond(condition, branch(then), branch(otherwise))
+
+
+def written_by(action: Callable[[], object], variables: Sequence[keras.Variable]) -> list[keras.Variable]:
+    """Found by tracing, so that a frozen backbone is not copied and checked at every step."""
+    written: list[keras.Variable] = []
+
+    def probe() -> None:
+        with keras.StatelessScope() as scope:
+            action()
+        written[:] = [variable for variable in variables if scope.get_current_value(variable) is not None]
+
+    if variables:
+        tf.function(probe).get_concrete_function()
+    return written

@@ -1,0 +1,163 @@
+"""Runs many steps in one graph, and brings the nodes to one state at the end of a micro-batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.learning.collectives import Group
+from streamfit.learning.guard import all_finite, either, is_float
+from streamfit.learning.objective import Share
+from streamfit.learning.signature import Signature
+from streamfit.learning.state import seed_states
+from streamfit.learning.steps import Columns, Steps
+
+_SEED_STRIDE = 1_000_003
+
+
+class Loop:
+    """All shapes are left open, so each of its graphs is traced once."""
+
+    def __init__(
+        self, model: keras.Model, signature: Signature, group: Group, batch_size: int, sync_every: int
+    ) -> None:
+        self._model = model
+        self._group = group
+        self._sync_every = sync_every
+        self._averages = group.size > 1 and sync_every > 1
+        self.usual_rows = -(-batch_size // group.size)
+        self._specs = [tf.TensorSpec((None, *column.shape), column.dtype) for column in signature.columns]
+        self._steps = Steps(model, signature, group, self.blank_rows(2))
+        self._seeds = seed_states(model)
+        self._graphs: dict[tuple[bool, bool], Any] = {}
+        self._anchors = [tf.Variable(each.value) for each in model.trainable_weights if self._averages]
+        with tf.device("CPU:0"):
+            self.progress = tf.Variable(0, dtype=tf.int64)
+            """Counts every step since the node started. Another thread may read it during a run."""
+            self._tally = tf.Variable([0, 0, 0], dtype=tf.int64)  # rows learned, rows dropped, steps dropped
+            self._averaged_at = tf.Variable(0, dtype=tf.int64)
+        self.begin = tf.function(self._begin, autograph=False)
+        self.finish = tf.function(self._finish, autograph=False)
+
+    @property
+    def shares_work(self) -> bool:
+        return self._group.size > 1
+
+    @property
+    def traces(self) -> int:
+        return sum(graph.experimental_get_tracing_count() for graph in self._graphs.values())
+
+    def blank_rows(self, count: int) -> list[Any]:
+        return [tf.zeros([count, *spec.shape[1:]], spec.dtype) for spec in self._specs]
+
+    def graph(self, xla: bool, careful: bool) -> Any:
+        """Takes the columns, a table of steps (see `Schedule`) and the first step's number in the batch."""
+        if (xla, careful) not in self._graphs:
+
+            def run(columns: Columns, table: Any, first: Any) -> None:
+                self._run(columns, table, first, xla, careful)
+
+            signature = [self._specs, tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([], tf.int32)]
+            self._graphs[xla, careful] = tf.function(run, input_signature=signature, autograph=False)
+        return self._graphs[xla, careful]
+
+    def _run(self, columns: Columns, table: Any, first: Any, xla: bool, careful: bool) -> None:
+        speed_up = self._compiled if xla else _traced
+
+        def step(index: Any, tally: Any) -> tuple[Any, Any]:
+            start, rows, total, leads = tf.unstack(table[index])
+            mine = [column[start : start + rows] for column in columns]
+            if self.shares_work and not self._averages:
+                share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
+                applied = self._steps.together(mine, share, careful, speed_up)
+            else:
+                alone = speed_up(partial(self._steps.alone, careful=careful))
+                applied = tf.cond(rows > 0, lambda: alone(mine), lambda: tf.constant(True))
+            tally += tf.where(applied, [rows, 0, 0], [0, rows, leads])
+            if self._averages:
+                due = (first + index + 1) % self._sync_every == 0
+                either(due, lambda: self._average(self._tally[0] + tf.cast(tally[0], tf.int64)), lambda: None)
+            self.progress.assign_add(1)
+            return index + 1, tally
+
+        count = tf.shape(table)[0]
+        start = (tf.constant(0), tf.zeros([3], tf.int32))
+        _, tally = tf.while_loop(lambda index, _: index < count, step, start, parallel_iterations=1)
+        self._tally.assign_add(tf.cast(tally, tf.int64))
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """XLA compiles again for each shape, so it gets only the minibatches of the usual size."""
+        plain, compiled = _traced(function), _traced(function, jit_compile=True)
+
+        def choose(columns: Columns, *rest: Any) -> Any:
+            def usual() -> Any:
+                return compiled([tf.ensure_shape(each, [self.usual_rows, *each.shape[1:]]) for each in columns], *rest)
+
+            return tf.cond(tf.shape(columns[0])[0] == self.usual_rows, usual, lambda: plain(columns, *rest))
+
+        return choose
+
+    def _average(self, learned: Any) -> None:
+        """Averages the change rather than the weights, so that untouched ones keep their bits."""
+        weights = [each.value for each in self._model.trainable_weights]
+        changes = [weight - anchor for weight, anchor in zip(weights, self._anchors, strict=True)]
+        means = self._weighted_means(changes, learned - self._averaged_at)
+        for weight, anchor, mean in zip(weights, self._anchors, means, strict=True):
+            weight.assign(anchor.assign_add(mean))
+        self._averaged_at.assign(learned)
+
+    def _weighted_means(self, values: Sequence[Any], rows: Any) -> list[Any]:
+        if not values:
+            return []
+        rows = tf.cast(rows, self._steps.dtype)
+        # Shares of the total cannot overflow, as multiples of the row count could.
+        (total,) = self._group.reduce([rows], self._steps.dtype)
+        share = tf.where(total > 0, rows / total, 1 / self._group.size)
+        return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._steps.dtype)
+
+    def _begin(self) -> None:
+        self._tally.assign([0, 0, 0])
+        self._averaged_at.assign(0)
+        for metric in self._model.metrics:
+            metric.reset_state()
+        for anchor, weight in zip(self._anchors, self._model.trainable_weights, strict=False):
+            anchor.assign(weight.value)
+        self._shift_seeds(+1)
+
+    def _finish(self) -> tuple[Any, list[Any], Any]:
+        """The tally and the metrics' variables, summed over the nodes, and whether the state is finite."""
+        model = self._model
+        self._shift_seeds(-1)
+        sums = [self._tally.read_value(), *(each.value.read_value() for each in model.metrics_variables)]
+        if self.shares_work:
+            self._reconcile()
+            sums = self._group.reduce(sums, tf.float64)
+        state = (*model.trainable_weights, *self._steps.statistics, *model.optimizer.variables)
+        return sums[0], sums[1:], all_finite(each.value for each in state)
+
+    def _reconcile(self) -> None:
+        diverged = [*self._steps.statistics, *self._seeds]
+        if self._averages:
+            self._average(self._tally[0])
+            diverged += self._model.optimizer.variables
+        # An average would round the learning rate, and make no sense of a counter.
+        averaged = [each.value for each in diverged if is_float(each) and len(each.shape)]
+        greatest = [each.value for each in diverged if not (is_float(each) and len(each.shape))]
+        values = self._weighted_means(averaged, self._tally[0])
+        values += self._group.reduce(greatest, tf.float64, "Max")
+        for variable, value in zip([*averaged, *greatest], values, strict=True):
+            variable.assign(value)
+
+    def _shift_seeds(self, direction: int) -> None:
+        """Gives each node dropout masks of its own while it trains."""
+        for seed in self._seeds if self._group.rank else ():
+            seed.value.assign_add(tf.cast([direction * self._group.rank * _SEED_STRIDE, 0], seed.dtype))
+
+
+def _traced(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """As in `fit`, AutoGraph converts the Python control flow of the user's code."""
+    return tf.function(lambda *arguments: function(*arguments), **options)

@@ -1,0 +1,63 @@
+"""Calls the user's builder, and refuses what cannot be trained as promised."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.errors import ConfigError, ModelError
+from streamfit.learning.signature import Signature
+from streamfit.learning.steps import has_own_step, model_data
+
+
+def build_model(builder: Callable[[], Any], seed: int) -> keras.Model:
+    """Gives the same model each time, as far as the builder takes its randomness from Keras."""
+    keras.utils.clear_session(free_memory=False)
+    keras.utils.set_random_seed(seed)
+    model = builder()
+    name = getattr(builder, "__name__", "the builder")
+    if not isinstance(model, keras.Model):
+        raise ModelError(f"`{name}` returned {type(model).__name__}, not a Keras 3 model.")
+    if not model.compiled or model.optimizer is None:
+        raise ModelError(f"`{name}` returned an uncompiled model. Call model.compile(optimizer, loss) in it.")
+    if model.run_eagerly:
+        raise ConfigError("Steps run inside a graph, so the model cannot be compiled with run_eagerly=True.")
+    return model
+
+
+def refuse_own_step(model: keras.Model, workers: int, sync_every: int) -> None:
+    if has_own_step(model) and workers > 1 and sync_every == 1:
+        raise ConfigError(
+            "The model has its own train_step, which applies gradients before they could be combined. "
+            "Set workers = 1 or sync_every > 1, or override compute_loss instead."
+        )
+
+
+def create_variables(model: keras.Model, signature: Signature) -> None:
+    """Those of the layers, the metrics and the optimizer, which Keras would otherwise make at the first step."""
+    columns = [tf.zeros((2, *column.shape), column.dtype) for column in signature.columns]
+    data = model_data(model, signature, columns)
+    if has_own_step(model):
+        # Its losses and metrics may be used in any way, so only a trace of the step itself builds them.
+        tf.function(model.train_step).get_concrete_function(keras.utils.pack_x_y_sample_weight(*data))
+    else:
+        model._symbolic_build(data_batch=keras.utils.pack_x_y_sample_weight(*data))
+    if not model.optimizer.built:
+        model.optimizer.build(model.trainable_variables)
+    if not model.trainable_weights:
+        raise ConfigError("The model has no trainable weights.")
+
+
+def refuse_hidden_randomness(graph: Any) -> None:
+    """TensorFlow's stateful generators cannot be saved, so a restart would draw other numbers."""
+    definition = graph.get_concrete_function().graph.as_graph_def()
+    bodies = [definition.node, *(function.node_def for function in definition.library.function)]
+    kinds = {node.op for body in bodies for node in body}
+    if found := sorted(kind for kind in kinds if kind.startswith(("Random", "Multinomial", "TruncatedNormal"))):
+        raise ConfigError(
+            f"With deterministic = true the model cannot use tf.random ({', '.join(found)}), whose state no "
+            "checkpoint can hold. Use keras.random with a keras.random.SeedGenerator."
+        )

@@ -1,0 +1,96 @@
+"""One node's share of a minibatch's loss, such that the nodes' gradients add up to Keras's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from streamfit.errors import ConfigError
+
+_KINDS = {None: "sum", "none": "sum", "sum": "sum", "mean_with_sample_weight": "weighted"}
+
+
+class Share(NamedTuple):
+    """What a node holds of a minibatch."""
+
+    fraction: Any
+    leads: Any
+    """1 on the node that has the first row. It alone adds the weight penalties."""
+
+
+class Loss(NamedTuple):
+    objective: Any
+    mass: Any
+    """If not None, the sum of this over the nodes must divide the summed gradients."""
+
+
+def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: Share | None) -> Loss:
+    """Scores the rows and updates the metrics, as `train_step` does."""
+    predicted = model(x, training=True) if model._call_has_training_arg else model(x)
+
+    def total() -> Any:
+        return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=True)
+
+    if share is None:
+        reported = total()
+        loss = Loss(tf.reduce_sum(reported), None)
+    elif (kind := reduction(model)) == "sum":
+        with _weight_penalties(model, share.leads):
+            objective = tf.reduce_sum(total())
+        with _weight_penalties(model, None):  # Keras averages activity penalties over the rows
+            objective += sum(_times(share.fraction - 1, tf.reduce_sum(each)) for each in model.losses)
+        loss, reported = Loss(objective, None), _times(1 / share.fraction, objective)
+    elif (mass := _mass(kind, predicted, weight)) is not None:
+        reported = total()
+        mass *= share.fraction / tf.cast(rows, tf.float32)
+        loss = Loss(_times(mass, reported), mass)
+    else:
+        with _weight_penalties(model, share.leads / share.fraction):
+            reported = total()
+        loss = Loss(_times(share.fraction, reported), None)
+    model._loss_tracker.update_state(reported, sample_weight=rows)
+    model.compute_metrics(x, y, predicted, sample_weight=weight)
+    return loss
+
+
+def reduction(model: keras.Model) -> str:
+    """ "mean", "sum" or "weighted". A loss that the model computes itself counts as a mean."""
+    losses = model._compile_loss._flat_losses if model._compile_loss is not None else None
+    kinds = {_KINDS.get(each.loss.reduction, "mean") for each in losses or ()}
+    if len(kinds) > 1:
+        raise ConfigError(
+            "The model's losses have different reductions, so several workers cannot combine their "
+            "gradients. Give them one reduction, or set workers = 1 or sync_every > 1."
+        )
+    return kinds.pop() if kinds else "mean"
+
+
+def _mass(kind: str, predicted: Any, weight: Any) -> Any:
+    """The mean's divisor, where it is not the number of rows."""
+    mask = getattr(keras.tree.flatten(predicted)[0], "_keras_mask", None)
+    weight = weight if kind == "weighted" else None
+    if mask is None:
+        return None if weight is None else tf.reduce_sum(weight)
+    counts = tf.reduce_sum(tf.reshape(tf.cast(mask, tf.float32), [tf.shape(mask)[0], -1]), axis=1)
+    return tf.reduce_sum(counts if weight is None else counts * weight)
+
+
+def _times(factor: Any, value: Any) -> Any:
+    return tf.cast(factor, value.dtype) * value
+
+
+@contextmanager
+def _weight_penalties(model: keras.Model, factor: Any) -> Iterator[None]:
+    """Split among nodes, an embedding's penalty would reach Adam as several slices, each squared apart."""
+    penalties = model._get_regularization_losses
+    vars(model)["_get_regularization_losses"] = lambda: (
+        [] if factor is None else [_times(factor, each) for each in penalties()]
+    )
+    try:
+        yield
+    finally:
+        del vars(model)["_get_regularization_losses"]

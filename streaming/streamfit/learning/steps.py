@@ -1,0 +1,166 @@
+"""One guarded optimizer step, on a node alone or in step with the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.learning.binding import pack_inputs, pack_labels
+from streamfit.learning.collectives import Group
+from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sums_finite, written_by
+from streamfit.learning.objective import Share, forward
+from streamfit.learning.signature import Signature, Use
+
+Columns = Sequence[Any]
+
+
+def has_own_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tuple[Any, Any, Any]:
+    """The inputs, labels and sample weights that the columns hold."""
+
+    def tensor(use: Use) -> Any:
+        column = columns[use.column]
+        if tuple(column.shape[1:]) != use.shape:
+            column = tf.reshape(column, [-1, *use.shape])
+        return column if column.dtype.name == use.dtype else tf.cast(column, use.dtype)
+
+    return (
+        pack_inputs(model, signature.packing, {name: tensor(use) for name, use in signature.inputs.items()}),
+        pack_labels({name: tensor(use) for name, use in signature.labels.items()}),
+        signature.weight and tensor(signature.weight),
+    )
+
+
+class Steps:
+    """Each kind of step returns whether it was applied. They are traced, never run eagerly."""
+
+    def __init__(self, model: keras.Model, signature: Signature, group: Group, sample: Columns) -> None:
+        self._model = model
+        self._signature = signature
+        self._group = group
+        self._weights = model.trainable_weights
+        self._own = has_own_step(model)
+        self.dtype = tf.float64 if any(each.dtype == "float64" for each in model.weights) else tf.float32
+        statistics = model.non_trainable_weights
+        self.statistics = statistics if self._own else written_by(lambda: self._score(sample), statistics)
+        """The non-trainable weights that training changes, such as batch norm's."""
+        self._scratch = [*self.statistics, *model.metrics_variables]
+        self._learned = [*self._weights, *model.optimizer.variables]
+        self._sparse: dict[int, bool] = {}
+        self._divided = False
+
+    def alone(self, columns: Columns, careful: bool) -> Any:
+        if self._own:
+            return self._undone_unless_finite(lambda: self._own_step(columns))
+        if careful:
+            return self._undone_unless_finite(lambda: self.alone(columns, careful=False))
+        before = Snapshot(self._scratch)
+        gradients, finite, _ = self._gradients(columns, None)
+        either(finite, lambda: self._apply(gradients), before.restore)
+        return finite
+
+    def together(self, columns: Columns, share: Share, careful: bool, speed_up: Callable[..., Any]) -> Any:
+        """`speed_up` wraps the part that needs no other node."""
+        if careful:
+            return self._undone_unless_finite(lambda: self.together(columns, share, False, speed_up))
+        before = Snapshot(self._scratch)
+        pieces, finite, mass = tf.cond(
+            share.fraction > 0, lambda: speed_up(self._contribution)(columns, share), self._no_contribution
+        )
+        gradients, finite = self._exchange(pieces, finite, mass)
+        either(finite, lambda: self._apply(gradients), before.restore)
+        return finite
+
+    def _score(self, columns: Columns, share: Share | None = None) -> Any:
+        data = model_data(self._model, self._signature, columns)
+        return forward(self._model, *data, tf.shape(columns[0])[0], share)
+
+    def _gradients(self, columns: Columns, share: Share | None) -> tuple[dict[int, Any], Any, Any]:
+        optimizer = self._model.optimizer
+        with tf.GradientTape() as tape:
+            loss = self._score(columns, share)
+            scaled = optimizer.scale_loss(loss.objective)
+        found = tape.gradient(scaled, [weight.value for weight in self._weights])
+        gradients = {index: gradient for index, gradient in enumerate(found) if gradient is not None}
+        checked = [loss.objective, *(each.value for each in self.statistics)]
+        # Loss scaling finds its scale by overflowing, and drops those updates itself.
+        if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            checked += [getattr(gradient, "values", gradient) for gradient in gradients.values()]
+        return gradients, sums_finite(checked), loss.mass
+
+    def _apply(self, gradients: dict[int, Any]) -> None:
+        if not gradients:
+            raise ValueError("The loss depends on none of the model's trainable weights.")
+        self._model.optimizer.apply(list(gradients.values()), [self._weights[index] for index in gradients])
+
+    def _contribution(self, columns: Columns, share: Share) -> tuple[dict[int, Any], Any, Any]:
+        gradients, finite, mass = self._gradients(columns, share)
+        self._sparse = {index: isinstance(each, tf.IndexedSlices) for index, each in gradients.items()}
+        self._divided = mass is not None
+        pieces = {
+            index: (each.values, tf.cast(each.indices, tf.int32)) if self._sparse[index] else each
+            for index, each in gradients.items()
+        }
+        return pieces, finite, tf.constant(0.0) if mass is None else mass
+
+    def _no_contribution(self) -> tuple[dict[int, Any], Any, Any]:
+        """Traced after `_contribution`, which notes the form of the gradients."""
+        pieces = {}
+        for index, sparse in self._sparse.items():
+            shape, dtype = self._weights[index].shape, self._weights[index].dtype
+            empty = (tf.zeros([0, *shape[1:]], dtype), tf.zeros([0], tf.int32))
+            pieces[index] = empty if sparse else tf.zeros(shape, dtype)
+        return pieces, tf.constant(True), tf.constant(0.0)
+
+    def _exchange(self, pieces: dict[int, Any], finite: Any, mass: Any) -> tuple[dict[int, Any], Any]:
+        """One all-reduce carries the dense gradients, the guard's flag and the lengths of the sparse ones."""
+        group = self._group
+        dense, sparse = {}, {}
+        for index, piece in pieces.items():
+            shape = self._weights[index].shape
+            if self._sparse[index]:
+                values = tf.ensure_shape(piece[0], [None, *shape[1:]])
+                sparse[index] = tf.IndexedSlices(values, piece[1], tf.constant(list(shape)))
+            else:
+                dense[index] = tf.ensure_shape(piece, shape)
+        lengths = tf.reshape(tf.cast([tf.size(each.indices) for each in sparse.values()], tf.int32), [1, len(sparse)])
+        counts = tf.one_hot(group.rank, group.size, dtype=tf.int32)[:, None] * lengths
+        failures, mass, counts, *summed = group.reduce(
+            [1 - tf.cast(finite, tf.int32), mass, counts, *dense.values()], self.dtype
+        )
+        gathered = group.gather(list(sparse.values()), counts, self.dtype)
+        gradients = dict(sorted(zip([*dense, *sparse], [*summed, *gathered], strict=True)))
+        if self._divided:
+            gradients = {index: _divide(gradient, mass) for index, gradient in gradients.items()}
+        return gradients, tf.equal(failures, 0)
+
+    def _own_step(self, columns: Columns) -> Any:
+        data = model_data(self._model, self._signature, columns)
+        tracker = self._model._loss_tracker
+        counted = tracker.count.value.read_value()
+        logs = self._model.train_step(keras.utils.pack_x_y_sample_weight(*data))
+        if not isinstance(logs, dict) or "loss" not in logs:
+            return tf.constant(True)
+        rows = tf.where(tracker.count.value == counted, tf.shape(columns[0])[0], 0)
+        tracker.update_state(logs["loss"], sample_weight=rows)
+        return all_finite([tf.convert_to_tensor(logs["loss"])])
+
+    def _undone_unless_finite(self, step: Callable[[], Any]) -> Any:
+        """Costs a copy of all state, so it is kept for steps that cannot be judged before they apply."""
+        before = Snapshot([*self._learned, *self._scratch])
+        applied = step()
+        finite = applied & all_finite(each.value for each in (*self._learned, *self.statistics) if is_float(each))
+        either(finite, lambda: None, before.restore)
+        return finite
+
+
+def _divide(gradient: Any, mass: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        return tf.IndexedSlices(_divide(gradient.values, mass), gradient.indices, gradient.dense_shape)
+    return tf.math.divide_no_nan(gradient, tf.cast(mass, gradient.dtype))

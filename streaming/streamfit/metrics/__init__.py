@@ -1,0 +1,1 @@
+"""Prometheus metrics, which observe the driver's state."""

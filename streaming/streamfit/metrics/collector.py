@@ -1,0 +1,110 @@
+"""Turns the service's state into metrics at each scrape. What is unknown is left out, never shown as zero."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from prometheus_client import Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from streamfit.driver.state import BatchDone, Lag, Phase, ServiceState
+
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class StateCollector(Collector):
+    def __init__(self, state: ServiceState) -> None:
+        self._state = state
+        self._phases = Histogram(
+            "streamfit_phase_seconds",
+            "Time that a micro-batch spent in each phase. Staging and training overlap.",
+            ["phase"],
+            buckets=_BUCKETS,
+            registry=None,
+        )
+        for phase in ("stage", "train", "commit"):
+            self._phases.labels(phase)
+        state.observers.append(self._observe)
+
+    def _observe(self, done: BatchDone) -> None:
+        for phase, seconds in done.phases.items():
+            self._phases.labels(phase).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        families = (*self._feed(), *self._model(), *self._service(), *self._phases.collect())
+        for family in families:
+            family.samples = [each for each in family.samples if not each.name.endswith("_created")]
+            if family.samples:
+                yield family
+
+    def _feed(self) -> Iterator[Metric]:
+        state = self._state
+        if lag := state.lag:
+            yield from _lag(lag)
+        yield _gauge("source_reachable", "Whether lag could be measured at the last try.", state.source_reachable)
+        yield _gauge("ignored_files", "Files that will not be read as they are now.", state.ignored_files, "reason")
+        quiet = time.monotonic() - state.last_data
+        yield _gauge("seconds_since_last_data", "Since the last batch with any record, or the start.", quiet)
+        yield _gauge("feed_timeout_seconds", "How long the service waits for data.", state.feed_timeout or math.inf)
+
+    def _model(self) -> Iterator[Metric]:
+        head = self._state.head
+        yield _counter("rows", "Rows in the committed model's account.", head.rows.model_dump(), "outcome")
+        yield _counter("rejects", "Rejected records and files.", head.causes, "cause")
+        yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", head.lost_offsets)
+        yield _counter("batches", "Committed micro-batches.", head.batches)
+        yield _counter("steps", "Committed optimizer steps.", head.steps)
+        age = max(time.time() - head.time, 0) if head.sequence else None
+        yield _gauge("seconds_since_last_commit", "The age of the committed model.", age)
+        yield _gauge("loss", "The last micro-batch's loss, before it was learned.", head.scores.get("loss"))
+        scores = {name: value for name, value in head.scores.items() if name != "loss"}
+        yield _gauge(
+            "model_metric",
+            "The model's metrics on the last micro-batch, before it was learned.",
+            scores,
+            "name",
+        )
+        yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+
+    def _service(self) -> Iterator[Metric]:
+        state = self._state
+        yield _gauge("workers_live", "Nodes that are running and answer.", state.live_workers())
+        yield _gauge(
+            "state",
+            "1 for what the service is doing.",
+            {each: each == state.phase for each in get_args(Phase)},
+            "state",
+        )
+        yield _counter("retries", "Failures that were tried again in this run.", dict(state.retries), "cause")
+
+
+def _lag(lag: Lag) -> Iterator[Metric]:
+    yield _gauge("feed_lag_seconds", "The age of the oldest input not yet in the committed model.", lag.seconds)
+    yield _gauge("feed_lag_files", "Files not yet in the committed model.", lag.files)
+    yield _gauge("feed_lag_bytes", "The size of the files not yet in the committed model.", lag.bytes)
+    for name, field, meaning in (
+        ("feed_lag_records", "records", "Records not yet in the committed model."),
+        ("retention_headroom_records", "headroom_records", "Offsets that retention can delete harmlessly."),
+        ("retention_headroom_seconds", "headroom_seconds", "Until retention may delete an untrained record."),
+    ):
+        values = {key: getattr(each, field) for key, each in lag.partitions.items()}
+        yield _gauge(name, meaning, values, "topic", "partition")
+
+
+def _gauge(name: str, meaning: str, values: Any, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
+
+
+def _counter(name: str, meaning: str, values: Any, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Any) -> Metric:
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(list(map(str, key)) if isinstance(key, tuple) else [key], float(value))
+    return family

@@ -1,0 +1,96 @@
+"""A node's program process: it serves the feed, and runs the driver's commands on its main thread."""
+
+from __future__ import annotations
+
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from concurrent.futures import Future
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import pyarrow as pa
+
+from streamfit.errors import StreamfitError
+from streamfit.node.orders import Orders, announce_port
+from streamfit.node.staging import Staging
+from streamfit.wire import Server, to_bytes
+
+POLL_SECONDS = 0.5
+
+
+class Runner:
+    """Keras keeps state for each thread, so the program is only ever called from one."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.orders = Orders.read(folder)
+        self.staging = Staging(folder)
+        self.blobs: dict[str, bytes] = {}
+        """Large arguments and results, which travel apart from their command."""
+        self._program: Any = None
+        self._queue: queue.SimpleQueue[tuple[str, dict[str, Any], Future[Any]]] = queue.SimpleQueue()
+        self._latest: tuple[int, Future[Any]] = (0, Future())
+        self._lock = threading.Lock()
+
+    def serve(self) -> None:
+        handlers: dict[str, Any] = {
+            "command": self._command,
+            "put_blob": self._put_blob,
+            "take_blob": lambda name: self.blobs.pop(name),
+            **self.staging.handlers(),
+        }
+        server = Server(self.orders.host, self.orders.token, handlers)
+        announce_port(self.folder, "program", server.port)
+        while True:
+            name, arguments, outcome = self._queue.get()
+            try:
+                self._program = self._program or resolve_name(self.orders.program)(self)
+                outcome.set_result({"result": getattr(self._program, name)(**arguments)})
+            except BaseException as error:  # also a sys.exit in the user's code
+                traceback.print_exc()
+                outcome.set_result({"error": self._describe(error)})
+
+    def _command(self, number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Sent again and again until it has an outcome, and run once."""
+        with self._lock:
+            if number > self._latest[0]:
+                self._latest = (number, Future())
+                self._queue.put((name, arguments, self._latest[1]))
+            outcome = self._latest[1]
+        try:
+            return outcome.result(POLL_SECONDS)
+        except TimeoutError:
+            return {"progress": self._program.progress() if self._program else 0}
+
+    def _put_blob(self, batches: list[pa.RecordBatch], name: str) -> None:
+        self.blobs[name] = to_bytes(batches)
+
+    def _describe(self, error: BaseException) -> dict[str, str]:
+        if isinstance(error, StreamfitError):
+            return {"kind": type(error).__name__, "message": str(error)}
+        passing = self._program is not None and self._program.is_passing(error)
+        text = "".join(traceback.format_exception(error)).strip()
+        return {"kind": "ClusterError" if passing else "ModelError", "message": text}
+
+
+def _exit_with_supervisor(folder: Path) -> None:
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def wait() -> None:
+        os.read(pipe, 1)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+if __name__ == "__main__":
+    _exit_with_supervisor(Path(sys.argv[1]))
+    Runner(Path(sys.argv[1])).serve()

@@ -1,0 +1,87 @@
+"""Holds the driver's lease and watches the executor, apart from the program so that it can kill a frozen one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from streamfit.node.orders import LEASE_SECONDS, Orders, announce_port, log_tail
+from streamfit.wire import Server
+
+_MAX_LOG_BYTES = 16 << 20
+
+
+class Supervisor:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._orders = Orders.read(folder)
+        self._expires = time.monotonic() + self._orders.first_lease
+        self._dismissed = threading.Event()
+        self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
+        # The program exits when this pipe closes, which covers a supervisor that was killed.
+        self._program = subprocess.Popen(
+            [sys.executable, "-P", "-m", "streamfit.node.runner", str(folder)], stdin=subprocess.PIPE
+        )
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self._dismissed.set())
+        server = Server(self._orders.host, self._orders.token, {"renew": self._renew, "stop": self._stop})
+        announce_port(self._folder, "supervisor", server.port)
+        while not self._dismissed.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
+            self._trim_log()
+        self._clear_away()
+        threading.Thread(target=server.shutdown, daemon=True).start()
+        time.sleep(0.1)  # lets the reply to `stop` leave
+
+    def _renew(self) -> dict[str, Any]:
+        self._expires = time.monotonic() + LEASE_SECONDS
+        status = self._program.poll()
+        return {"exit_status": status, "log": "" if status is None else log_tail(self._folder)}
+
+    def _stop(self) -> None:
+        self._clear_away()
+        self._dismissed.set()
+
+    def _clear_away(self) -> None:
+        self._program.kill()
+        self._program.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _executor_lives(self) -> bool:
+        try:
+            executor = self._executor
+            return executor is None or (executor.is_running() and executor.status() != psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return False
+
+    def _trim_log(self) -> None:
+        """The log is open for appending, so writers follow the cut."""
+        if os.fstat(sys.stdout.fileno()).st_size > _MAX_LOG_BYTES:
+            tail = log_tail(self._folder, 1 << 20)
+            os.ftruncate(sys.stdout.fileno(), 0)
+            print(tail, flush=True)
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    try:
+        Supervisor(folder).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os.killpg(0, signal.SIGKILL)  # this node's own session, with whatever the program started
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""What runs inside Spark's tasks: starting nodes, and decoding and dealing out rows."""

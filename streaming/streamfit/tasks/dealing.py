@@ -1,0 +1,100 @@
+"""Deals a split's rows evenly to the nodes, then seals it at the chief."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamfit.learning.schedule import first_row_of
+from streamfit.wire import Client, Peer
+from streamfit_connectors.records.contract import Column, Decoded, Reject
+
+SAMPLE_PER_SPLIT = 100
+Key = tuple[Any, ...]
+
+
+@dataclass
+class Seal:
+    """The account of one split. Sorting by key gives the order of training."""
+
+    key: Key
+    attempt: int = 0
+    rotation: int = 0
+    rows: int = 0
+    consumed: int = 0
+    causes: dict[str, int] = field(default_factory=dict)
+    sample: list[dict[str, Any]] = field(default_factory=list)
+    """Some rejects. Each has a `place`, which the feed can put into words with its position."""
+
+    def account(self, run: Decoded, place: Any, positions: Sequence[int] | np.ndarray | None = None) -> None:
+        """`positions` renumbers the run's records."""
+        self.consumed += run.consumed
+        for reject in run.rejects:
+            if positions is not None and reject.position is not None:
+                reject = replace(reject, position=int(positions[reject.position]))
+            self.reject(reject, place)
+
+    def reject(self, reject: Reject, place: Any) -> None:
+        self.causes[str(reject.cause)] = self.causes.get(str(reject.cause), 0) + reject.count
+        if len(self.sample) < SAMPLE_PER_SPLIT or reject.position is None:
+            self.sample.append(asdict(reject) | {"place": place})
+
+
+@dataclass(frozen=True)
+class Table:
+    """Where a stage's rows go, and which columns they must have."""
+
+    stage: str
+    nodes: tuple[Peer, ...]
+    columns: tuple[Column, ...]
+    timeout: float
+
+    @contextmanager
+    def dealer(self) -> Iterator[Dealer]:
+        from pyspark import TaskContext
+
+        task = TaskContext.get()
+        clients = [Client(node) for node in self.nodes]
+        try:
+            yield Dealer(self, clients, task.taskAttemptId() if task else 0)
+        finally:
+            for client in clients:
+                client.close()
+
+
+class Dealer:
+    def __init__(self, table: Table, clients: Sequence[Client], attempt: int) -> None:
+        self._table = table
+        self._clients = clients
+        self._attempt = attempt
+
+    def open(self, key: Key, identity: object = None) -> Seal:
+        """Splits start at different nodes, or many one-row splits would all go to the first."""
+        rotation = zlib.crc32(repr(key if identity is None else identity).encode()) % max(len(self._clients), 1)
+        return Seal(key, self._attempt, rotation)
+
+    def deal(self, split: Seal, rows: pa.RecordBatch) -> None:
+        workers = len(self._clients)
+        for rank, client in enumerate(self._clients):
+            first = first_row_of(rank, split.rotation + split.rows, workers)
+            if first < rows.num_rows:
+                share = rows if workers == 1 else rows.take(np.arange(first, rows.num_rows, workers))
+                address = {"stage": self._table.stage, "key": split.key, "attempt": split.attempt}
+                client.put("put_rows", self._table.timeout, [share], **address)
+        split.rows += rows.num_rows
+
+    def seal(self, *splits: Seal) -> None:
+        if splits and self._clients:
+            seals = [vars(split) for split in splits]
+            self._clients[0].call("seal", self._table.timeout, stage=self._table.stage, seals=seals)
+
+
+def dealer_of(table: Table | None) -> AbstractContextManager[Dealer]:
+    """Without a table, as when a batch is only sampled, the accounts go nowhere."""
+    return (table or Table("", (), (), 0)).dealer()

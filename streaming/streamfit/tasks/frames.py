@@ -1,0 +1,82 @@
+"""Checks and deals rows that Spark holds as typed columns, and hands decoded rows to Spark for a transform."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamfit.tasks.dealing import Key, Seal, Table
+from streamfit_connectors.records.conform import conform
+from streamfit_connectors.records.contract import Column, Decoded
+
+ORIGIN = "_origin"
+"""A struct of `place`, which names a split, and `position` within it."""
+DECODED = "decoded"
+"""Ends the key of a split that only accounts for the decoder's rejects, as its rows went to a transform."""
+
+
+def partition_number() -> int:
+    from pyspark import TaskContext
+
+    task = TaskContext.get()
+    return task.partitionId() if task else 0
+
+
+def deal_frame(batches: Iterable[pa.RecordBatch], table: Table, job: int = 0) -> None:
+    """Rows with an origin are ordered by it, and others by partition."""
+    partition = partition_number()
+    splits: dict[Key, Seal] = {}
+    with table.dealer() as dealer:
+        for batch in batches:
+            for place, positions, rows in _by_origin(batch):
+                # A shuffle may spread one place over several partitions, and each part must count.
+                key = (job, partition) if place is None else (place, job, partition)
+                split = splits.get(key) or splits.setdefault(key, dealer.open(key, place))
+                if positions is None:
+                    positions = np.arange(rows.num_rows) + split.consumed
+                checked = conform(rows, table.columns, positions=positions)
+                split.account(checked, {"partition": partition} if place is None else place)
+                dealer.deal(split, checked.rows)
+        dealer.seal(*splits.values() or [dealer.open((job, partition))])
+
+
+def _by_origin(batch: pa.RecordBatch) -> Iterator[tuple[Any, np.ndarray | None, pa.RecordBatch]]:
+    if ORIGIN not in batch.schema.names:
+        yield None, None, batch
+        return
+    origins, rows = batch.column(ORIGIN), batch.drop_columns([ORIGIN])
+    places = pc.dictionary_encode(pc.struct_field(origins, "place"), null_encoding="encode")
+    positions = pc.struct_field(origins, "position")
+    numbers = None if positions.null_count else positions.to_numpy()
+    if len(places.dictionary) == 1:
+        yield places.dictionary[0].as_py(), numbers, rows
+        return
+    for index, place in enumerate(places.dictionary.to_pylist()):
+        chosen = np.flatnonzero(places.indices.to_numpy() == index)
+        yield place, None if numbers is None else numbers[chosen], rows.take(chosen)
+
+
+def with_origin(run: Decoded, place: pa.Scalar, positions: np.ndarray) -> pa.RecordBatch:
+    origin = pa.StructArray.from_arrays(
+        [pa.repeat(place, len(positions)), pa.array(positions, pa.int64())], ["place", "position"]
+    )
+    return run.rows.append_column(ORIGIN, origin)
+
+
+def spark_schema(columns: Sequence[Column], place: str) -> str:
+    """Of `with_origin`'s batches, in Spark's words."""
+    names = {"bool": "boolean", "int64": "long", "float32": "float", "float64": "double"}
+    names |= {"int32": "int", "int16": "short", "int8": "byte"}
+    fields = []
+    for column in columns:
+        kind = names.get(column.dtype, column.dtype)
+        fields.append(f"{quoted(column.name)} {f'array<{kind}>' if column.shape else kind}")
+    return ", ".join([*fields, f"{ORIGIN} struct<place: {place}, position: long>"])
+
+
+def quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"

@@ -1,0 +1,158 @@
+"""The public way to train from a stream."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from streamfit.checkpoints.store import Store
+from streamfit.config.code import Code, capture, load_in_driver, locate
+from streamfit.config.keywords import settings_from_keywords
+from streamfit.config.settings import Settings
+from streamfit.config.sources import Source, parse_attached_source
+from streamfit.driver.exporting import export_model
+from streamfit.driver.feeds.choice import Attachment
+from streamfit.driver.service import Service
+from streamfit.driver.state import ServiceState
+from streamfit.errors import CheckpointError, ConfigError
+from streamfit.metrics.server import MetricsServer
+from streamfit_connectors.filesystems.locations import open_folder, split_location
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+class Trainer:
+    """Keeps the model that `build` returns learning from one stream.
+
+    `build` takes no arguments and returns a compiled Keras model, whose input names are column names. It runs on
+    the executors. `settings` are the keys of a job file's `[model]`, `[cluster]` and `[checkpoint]`, and
+    `metrics_port` and `metrics_host`.
+    """
+
+    def __init__(
+        self,
+        spark: SparkSession,
+        build: Callable[[], Any],
+        *,
+        label: str | Sequence[str] | None,
+        checkpoint: str | os.PathLike[str],
+        workers: int = 1,
+        **settings: Any,
+    ) -> None:
+        keywords = {"label": label, "checkpoint": os.fspath(checkpoint), "workers": workers, **settings}
+        self._set_up(spark, capture(build), settings_from_keywords(keywords))
+
+    @classmethod
+    def _of_job(cls, spark: SparkSession, builder: Code, settings: Settings) -> Self:
+        trainer = cls.__new__(cls)
+        trainer._set_up(spark, builder, settings)
+        return trainer
+
+    def _set_up(self, spark: SparkSession, builder: Code, settings: Settings) -> None:
+        if not hasattr(spark, "readStream") or "connect" in type(spark).__module__:
+            raise ConfigError("Trainer needs a classic SparkSession, not a SparkContext or a Spark Connect session.")
+        self._spark = spark
+        self._builder = builder
+        self._settings = settings
+        try:
+            self._store = Store(open_folder(settings.checkpoint.path, spark.sparkContext))
+        except OSError as error:
+            raise ConfigError(f"The checkpoint path cannot be opened: {error}") from None
+        self._state = ServiceState(settings.cluster.feed_timeout)
+        self._service = Service(spark, builder, settings, self._store, self._state)
+        self._metrics: MetricsServer | None = None
+        self._attached = False
+        self._failure_was_raised = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.stop()
+        if kind is None and not self._failure_was_raised:
+            self._raise_failure()
+
+    @property
+    def metrics_url(self) -> str | None:
+        """Where Prometheus can scrape, from `attach` until `stop`."""
+        return self._metrics.url if self._metrics else None
+
+    def attach(
+        self,
+        stream: Any = None,
+        *,
+        source: Mapping[str, Any] | None = None,
+        trigger: str | float | None = None,
+        until_idle: bool = False,
+    ) -> None:
+        """Starts the nodes and the stream, and returns while training goes on.
+
+        `stream` is a streaming DataFrame or a DStream. `source` holds the keys of a job file's `[source]`: alone,
+        it is read as in a job; beside a stream, it says where that comes from and how its text is decoded.
+        With `until_idle`, the run ends once the present backlog is trained.
+        """
+        keys = {**(source or {}), **({} if trigger is None else {"trigger": trigger})}
+        self._attach(stream, parse_attached_source(keys), until_idle, Path.cwd())
+
+    def _attach(self, stream: Any, source: Source, until_idle: bool, folder: Path) -> None:
+        if self._attached:
+            raise ConfigError("A Trainer takes one stream, once. Union the streams, or make another Trainer.")
+        if isinstance(source.transform, str):
+            transform = load_in_driver(locate(source.transform, folder, "source.transform"))
+            source = source.model_copy(update={"transform": transform})
+        self._metrics = self._metrics or MetricsServer(self._settings.metrics, self._state)
+        self._attached = True
+        try:
+            self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic))
+        except BaseException:
+            self.stop()
+            raise
+
+    def await_termination(self, timeout: float | None = None) -> bool:
+        """Waits for the run to end, and raises its error if it has one. False means that `timeout` came first.
+
+        It starts a DStream's StreamingContext, unless that has been done.
+        """
+        if not self._attached:
+            raise ConfigError("Attach a stream first.")
+        if not self._service.ended.is_set():
+            self._service.feed.drive()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not self._service.ended.wait(0.1):  # short waits let signals through
+            if deadline is not None and time.monotonic() >= deadline:
+                return False
+        self._raise_failure()
+        return True
+
+    def stop(self) -> None:
+        """Ends the run, the nodes and the metrics server. A batch in hand gets 15 seconds to commit."""
+        self._service.halt.asked.set()
+        if self._attached:
+            self._service.ended.wait()
+        if self._metrics:
+            self._metrics.stop()
+            self._metrics = None
+
+    def status(self) -> dict[str, Any]:
+        """The last commit, as `streamfit status --json` gives it."""
+        try:
+            return self._store.head().status()
+        except OSError as error:
+            raise CheckpointError(str(error)) from None
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the committed model: a Keras file if `path` ends in `.keras`, or else a SavedModel.
+
+        A path with no scheme is on the driver's disk.
+        """
+        parent, name = split_location(os.fspath(path))
+        export_model(self._store, self._builder, self._settings, open_folder(parent, self._spark.sparkContext), name)
+
+    def _raise_failure(self) -> None:
+        if self._service.failure:
+            self._failure_was_raised = True
+            raise self._service.failure
