@@ -67,9 +67,7 @@ def send(servers: list[str], topic: str, stream: Iterable[dict[str, Any]], rate:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--servers", default="127.0.0.1:9092", help="host:port, joined by commas")
     parser.add_argument("--topic", default="clicks", help="created if it does not exist")
     parser.add_argument("--count", type=int, default=100_000, help="how many events to send")
