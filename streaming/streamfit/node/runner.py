@@ -79,18 +79,18 @@ class Runner:
         return {"kind": "ClusterError" if passing else "ModelError", "message": text}
 
 
-def _exit_with_supervisor(folder: Path) -> None:
+def _exit_with_supervisor(folder: Path, group: int) -> None:
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def wait() -> None:
         os.read(pipe, 1)
         shutil.rmtree(folder, ignore_errors=True)
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(group, signal.SIGKILL)
 
     threading.Thread(target=wait, daemon=True).start()
 
 
 if __name__ == "__main__":
-    _exit_with_supervisor(Path(sys.argv[1]))
+    _exit_with_supervisor(Path(sys.argv[1]), int(sys.argv[2]))
     Runner(Path(sys.argv[1])).serve()

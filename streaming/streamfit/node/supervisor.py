@@ -30,7 +30,8 @@ class Supervisor:
         self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
         # The program exits when this pipe closes, which covers a supervisor that was killed.
         self._program = subprocess.Popen(
-            [sys.executable, "-P", "-m", "streamfit.node.runner", str(folder)], stdin=subprocess.PIPE
+            [sys.executable, "-P", "-m", "streamfit.node.runner", str(folder), str(os.getpid())],
+            stdin=subprocess.PIPE,
         )
 
     def run(self) -> None:
@@ -74,13 +75,15 @@ class Supervisor:
 
 def main() -> None:
     folder = Path(sys.argv[1])
+    if os.getsid(0) != os.getpid():
+        sys.exit("A node ends by killing its process group, so it must be started in a session of its own.")
     try:
         Supervisor(folder).run()
     except BaseException:
         traceback.print_exc()
     finally:
         sys.stderr.flush()
-        os.killpg(0, signal.SIGKILL)  # this node's own session, with whatever the program started
+        os.killpg(os.getpid(), signal.SIGKILL)  # this node's own session, with whatever the program started
 
 
 if __name__ == "__main__":
