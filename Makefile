@@ -1,0 +1,67 @@
+VENV := .venv
+BIN := $(VENV)/bin
+SPARK35 := .venv-spark35
+SPARK35_VERSION := 3.5.10
+NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
+JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
+INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+
+.PHONY: demo test check lint bench constraints java clean
+.DEFAULT_GOAL := demo
+
+demo: $(VENV)/installed | java
+	@$(BIN)/streamfit demo
+
+test: $(VENV)/dev-installed $(SPARK35)/installed | java
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+check: lint
+	$(BIN)/pytest -q tests/unit
+
+lint: $(VENV)/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/dev-installed | java
+	$(BIN)/python -m benchmarks.csv_drops $(BENCH_FLAGS)
+
+constraints:
+	$(call create,$(VENV),--clear)
+	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	(head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable) > constraints.new
+	mv constraints.new constraints.txt
+
+clean:
+	rm -rf $(VENV) $(SPARK35) .cache .mypy_cache .pytest_cache .ruff_cache
+
+java:
+	@version=$$("$(JAVA)" -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p'); \
+	test "$${version:-0}" -ge 17 || { echo "Java 17 or later is needed: install it (on Debian, \
+	apt install openjdk-17-jre-headless), or point JAVA_HOME to it." >&2; exit 1; }
+
+define create
+@"$(PYTHON)" -c '$(NEW_ENOUGH)' 2>/dev/null || { echo "Python 3.11 or later is needed: install it, \
+or name it with make PYTHON=/path/to/python." >&2; exit 1; }
+@"$(PYTHON)" -m venv $(2) $(1) >/dev/null || { echo "Python's venv module is needed: install it (on Debian, \
+apt install python3-venv)." >&2; exit 1; }
+endef
+
+$(VENV)/installed: pyproject.toml constraints.txt | java
+	$(call create,$(VENV))
+	@echo "Installing Spark, TensorFlow and streamfit into $(VENV) (once; about 1 GB to download)"
+	@$(BIN)/python $(INSTALL) --constraint constraints.txt --editable .
+	@touch $@
+
+$(VENV)/dev-installed: pyproject.toml constraints.txt
+	$(call create,$(VENV))
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
+	@touch $@ $(VENV)/installed
+
+$(SPARK35)/installed: pyproject.toml constraints.txt
+	$(call create,$(SPARK35))
+	grep -v -i -e '^pyspark==' -e '^py4j==' constraints.txt > $(SPARK35)/constraints.txt
+	$(SPARK35)/bin/python $(INSTALL) --constraint $(SPARK35)/constraints.txt pyspark==$(SPARK35_VERSION) --editable .
+	@touch $@
