@@ -1,0 +1,204 @@
+"""What tests of the whole service share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import urllib.request
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+import safetensors.numpy
+from prometheus_client.parser import text_string_to_metric_families
+
+from streamfit.checkpoints.store import Store
+from streamfit_connectors.filesystems.local import LocalFolder
+from tests.support import wait_until
+
+REPOSITORY = Path(__file__).parents[2]
+LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+
+
+def drop(folder, name, content, modified=None):
+    """Files get distinct dates, as Spark orders by them."""
+    staged = folder / f".{Path(name).name}"
+    staged.write_bytes(content.encode() if isinstance(content, str) else content)
+    if modified is not None:
+        os.utime(staged, (modified, modified))
+    (folder / name).parent.mkdir(exist_ok=True)
+    return staged.rename(folder / name)
+
+
+def id_csv(ids):
+    return "id,y\n" + "".join(f"{each},0\n" for each in ids)
+
+
+def examples(count, seed):
+    """Features and labels for `models.network`, with few enough digits to survive text."""
+    x = np.random.default_rng(seed).normal(size=(count, 3)).round(3).astype("float32")
+    return x, (x @ [1, -2, 0.5]).round(3).astype("float32")
+
+
+def json_lines(x, y):
+    return "".join(json.dumps({"x": row.tolist(), "y": float(label)}) + "\n" for row, label in zip(x, y, strict=True))
+
+
+def store_at(place):
+    return place if isinstance(place, Store) else Store(LocalFolder(Path(place)))
+
+
+def weights(place):
+    tensors = safetensors.numpy.load(store_at(place).latest()[1]["model"])
+    return [tensors[key] for key in sorted(tensors)]
+
+
+def tallies(place):
+    """How often the committed tally model has seen each id."""
+    return Counter({int(id_): float(-weight) for id_, weight in enumerate(weights(place)[0][:, 0]) if weight})
+
+
+def rejects(place):
+    root = store_at(place).root
+    return [json.loads(line) for name in root.names("rejects") for line in root.read(f"rejects/{name}").splitlines()]
+
+
+def scrape(url):
+    """Values by name, with labels as in `name{a,b}`."""
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=10) as reply:
+        families = text_string_to_metric_families(reply.read().decode())
+    return {
+        each.name + ("{" + ",".join(value for _, value in sorted(each.labels.items())) + "}" if each.labels else ""): (
+            each.value
+        )
+        for family in families
+        for each in family.samples
+    }
+
+
+def await_rows(trainer, read, timeout=120):
+    """Raises the run's own error if it ends first."""
+
+    def reached():
+        ended = trainer.await_termination(timeout=0)
+        status = trainer.status()
+        assert not ended or status["rows"]["read"] >= read, f"the run ended at {status}"
+        return status if status["rows"]["read"] >= read else None
+
+    return wait_until(reached, timeout)
+
+
+def node_processes(trainer):
+    """The supervisor and the program of each node, by rank."""
+    supervisors = [psutil.Process(node.pid) for node in trainer._service.workers.cluster.nodes]
+    return [(each, each.children()[0]) for each in supervisors]
+
+
+def nodes_under(pid):
+    found = []
+    for process in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            if any(word.startswith("streamfit.node.") for word in process.cmdline()):
+                found.append(process)
+    return found
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
+
+
+class Job:
+    """A job file in a folder of its own, run through the real command."""
+
+    def __init__(self, folder, builder="tests.models:tally", python=sys.executable, **sections):
+        self.folder = folder
+        self.drops = folder / "drops"
+        self.drops.mkdir(parents=True, exist_ok=True)
+        self.checkpoint = folder / "checkpoint"
+        self.file = folder / "job.toml"
+        self._python = python
+        self._runs = []
+        self._sections = {
+            "model": {"builder": builder, "label": "y", "batch_size": 32, "xla": False},
+            "source": {"trigger": "100ms"} | ({} if "topics" in sections.get("source", {}) else {"path": "drops"}),
+            "cluster": {},
+            "checkpoint": {"path": "checkpoint"},
+            "metrics": {"port": 0},
+            "spark": {"spark.driver.extraJavaOptions": LIGHT_JVM, "spark.ui.enabled": False},
+        }
+        self.change(**sections)
+
+    def change(self, **sections):
+        for name, keys in sections.items():
+            self._sections[name] |= keys
+        self.file.write_text(
+            "".join(
+                f"[{name}]\n" + "".join(f"{json.dumps(key)} = {json.dumps(value)}\n" for key, value in keys.items())
+                for name, keys in self._sections.items()
+            )
+        )
+
+    def start(self, command="train", *arguments, **options):
+        self._runs.append(
+            Run([self._python, "-m", "streamfit", command, self.file, *arguments], self.folder, **options)
+        )
+        return self._runs[-1]
+
+    def run(self, command, *arguments, expect=0):
+        return self.start(command, *arguments).finish(expect)
+
+    def status(self):
+        return json.loads(self.run("status", "--json"))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for run in self._runs:
+            run.process.kill()
+            run.process.wait()
+
+
+class Run:
+    def __init__(self, command, folder, environment=None):
+        self._log = folder / f"output-{time.monotonic_ns()}.log"
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=os.environ
+                | {"PYTHONPATH": str(REPOSITORY), "PYSPARK_PYTHON": str(command[0])}
+                | (environment or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    @property
+    def metrics_url(self):
+        return self.wait_for(lambda: "/metrics" in self.output) and self.output.split("Metrics: ")[1].split()[0]
+
+    def wait_for(self, condition, timeout=150):
+        def checked():
+            ended = self.process.poll() is not None
+            assert (value := condition()) or not ended, f"it exited with {self.process.returncode}:\n{self.output}"
+            return value
+
+        return wait_until(checked, timeout)
+
+    def finish(self, expect=0, timeout=240):
+        assert self.process.wait(timeout) == expect, self.output
+        return self.output

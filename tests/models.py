@@ -1,0 +1,76 @@
+"""Builders that nodes import. Keras is imported inside them, so that a test's own process can do without."""
+
+import os
+import time
+from pathlib import Path
+
+TALLY_SIZE = 50_000
+
+
+def tally(size=TALLY_SIZE, on_step=None):
+    """Each weight ends as minus the number of times that its id was trained."""
+    import keras
+    import tensorflow as tf
+
+    class Hook(keras.layers.Layer):
+        def call(self, ids):
+            def hook(values):
+                on_step(values)
+                return values
+
+            return tf.ensure_shape(tf.numpy_function(hook, [ids], ids.dtype), ids.shape)
+
+        def compute_output_spec(self, ids):
+            return keras.KerasTensor(ids.shape, ids.dtype)
+
+    class Total(keras.losses.Loss):
+        def call(self, _, output):
+            return output
+
+    ids = keras.Input((), dtype="int32", name="id")
+    model = keras.Model({"id": ids}, keras.layers.Embedding(size, 1, "zeros")(Hook()(ids) if on_step else ids))
+    model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
+    return model
+
+
+def gated_tally(folder):
+    """While `hold` exists no step ends, and each waiting node leaves a file named by its process id.
+
+    While `slow` exists, each step takes a quarter of a second.
+    """
+
+    def on_step(_):
+        if Path(folder, "slow").exists():
+            time.sleep(0.25)
+        while Path(folder, "hold").exists():
+            Path(folder, f"waiting-{os.getpid()}").touch()
+            time.sleep(0.02)
+
+    return tally(on_step=on_step)
+
+
+def network(dropout=0.0, width=8):
+    import keras
+
+    inputs = keras.Input((3,), name="x")
+    hidden = keras.layers.Dense(width, activation="tanh", kernel_regularizer="l2")(inputs)
+    if dropout:
+        hidden = keras.layers.Dropout(dropout)(keras.layers.BatchNormalization()(hidden))
+    model = keras.Model(inputs, keras.layers.Dense(1)(hidden))
+    model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
+    return model
+
+
+def fashion():
+    import keras
+
+    model = keras.Sequential(
+        [
+            keras.Input((784,), name="pixels"),
+            keras.layers.Rescaling(1 / 255),
+            keras.layers.Dense(128, activation="relu"),
+            keras.layers.Dense(10),
+        ]
+    )
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    return model
