@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from streamfit.checkpoints.store import Store
 from streamfit_connectors.filesystems.local import LocalFolder
+from streamfit_connectors.spark.installation import spark_home
 from tests.support import wait_until
 
 REPOSITORY = Path(__file__).parents[2]
@@ -140,17 +141,22 @@ class Job:
     def change(self, **sections):
         for name, keys in sections.items():
             self._sections[name] |= keys
-        self.file.write_text(
-            "".join(
-                f"[{name}]\n" + "".join(f"{json.dumps(key)} = {json.dumps(value)}\n" for key, value in keys.items())
-                for name, keys in self._sections.items()
-            )
-        )
+        sections = (f"[{name}]\n" + "\n".join(_toml_pairs(keys)) for name, keys in self._sections.items())
+        self.file.write_text("\n\n".join(sections))
 
     def start(self, command="train", *arguments, **options):
         self._runs.append(
             Run([self._python, "-m", "streamfit", command, self.file, *arguments], self.folder, **options)
         )
+        return self._runs[-1]
+
+    def submit(self):
+        """Through spark-submit, where the JVM is the parent."""
+        script = self.folder / "submitted.py"
+        script.write_text("from streamfit.cli.main import main\n\nmain()\n")
+        submit = [spark_home() / "bin" / "spark-submit", "--master", "local[2]", "--driver-java-options", LIGHT_JVM]
+        environment = {"PYSPARK_PYTHON": sys.executable, "SPARK_HOME": str(spark_home()), "SPARK_LOCAL_IP": "127.0.0.1"}
+        self._runs.append(Run([*submit, script, "train", self.file], self.folder, environment))
         return self._runs[-1]
 
     def run(self, command, *arguments, expect=0):
@@ -166,6 +172,13 @@ class Job:
         for run in self._runs:
             run.process.kill()
             run.process.wait()
+
+
+def _toml_pairs(keys):
+    for key, value in keys.items():
+        if value is not None:
+            text = "{" + ", ".join(_toml_pairs(value)) + "}" if isinstance(value, dict) else json.dumps(value)
+            yield f"{json.dumps(key)} = {text}"
 
 
 class Run:
@@ -190,6 +203,10 @@ class Run:
     @property
     def metrics_url(self):
         return self.wait_for(lambda: "/metrics" in self.output) and self.output.split("Metrics: ")[1].split()[0]
+
+    def family(self):
+        """Every process under this one."""
+        return psutil.Process(self.process.pid).children(recursive=True)
 
     def wait_for(self, condition, timeout=150):
         def checked():

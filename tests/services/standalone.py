@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LOOPBACK, accepts_connections, free_ports
 from tests.support import wait_until
@@ -69,6 +71,9 @@ class Standalone:
     @property
     def worker_pid(self) -> int:
         return self._daemons[1].pid
+
+    def executors(self) -> list[psutil.Process]:
+        return [child for child in psutil.Process(self.worker_pid).children() if child.name() == "java"]
 
     def report(self) -> dict[str, Any]:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -1,0 +1,186 @@
+"""The real command, each run with a JVM of its own."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections import Counter
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from tests.integration.harness import REPOSITORY, Job, are_gone, drop, id_csv, nodes_under, scrape, store_at, tallies
+from tests.support import wait_until
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "model.py").write_text(
+        f"from tests import models\n\ndef build():\n    return models.gated_tally({str(tmp_path)!r})\n"
+    )
+    with Job(tmp_path, "model.py:build") as made:
+        yield made
+
+
+def has_read(job, rows):
+    return lambda: store_at(job.checkpoint).head().rows.read >= rows
+
+
+def hold_in_mid_batch(job, run, name, ids):
+    for stale in job.folder.glob("waiting-*"):
+        stale.unlink()
+    (job.folder / "hold").touch()
+    drop(job.drops, name, id_csv(ids))
+    run.wait_for(lambda: list(job.folder.glob("waiting-*")))
+
+
+def test_a_run_can_be_read_exported_and_stopped_from_outside(tmp_path):
+    import keras
+
+    with Job(tmp_path) as job:
+        assert job.status()["commit"] is None
+        drop(job.drops, "a.csv", id_csv(range(40)) + "oops,0\n")
+        run = job.start()
+        run.wait_for(has_read(job, 41))
+        assert scrape(run.metrics_url)["streamfit_rows_total{trained}"] == 40
+        running = job.status()
+        job.run("export", "running.keras")
+        family = run.family()
+
+        assert "Stopped at commit 1" in job.run("stop")
+
+        lines = run.finish().splitlines()
+        assert [line.split()[0] for line in lines] == ["Metrics:", "batch", "Stopped"]  # and none of Spark's noise
+        assert re.match(r"batch 1: 40 trained, 1 rejected .* rows/s  loss .*a\.csv, line 42", lines[1])
+        wait_until(lambda: are_gone(family))
+        assert job.status() == running
+        assert running["rows"] == {"read": 41, "trained": 40, "rejected": 1, "skipped": 0}
+        assert [each["commit"] for each in json.loads(job.run("history", "--json"))] == [1]
+
+        # The stop was for that run alone.
+        drop(job.drops, "b.csv", id_csv(range(40, 50)))
+        job.change(cluster={"feed_timeout": "2s"})
+        assert "feed_timeout" in job.run("train", expect=3)
+        assert tallies(job.checkpoint) == Counter(range(50))
+
+    exported = keras.saving.load_model(tmp_path / "running.keras", compile=False)
+    np.testing.assert_array_equal(exported({"id": np.array([39, 40])}), [[-1], [0]])
+
+
+def test_kill_9_and_sigterm_in_mid_batch_lose_nothing_and_leave_nothing(job, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    environment = {"TMPDIR": str(scratch), "JAVA_TOOL_OPTIONS": f"-Djava.io.tmpdir={scratch}"}
+    job.change(cluster={"workers": 2})
+    run = job.start(environment=environment)
+    hold_in_mid_batch(job, run, "a.csv", range(100))
+    family = run.family()
+
+    run.process.kill()
+
+    wait_until(lambda: are_gone(family), timeout=60)
+    assert list(scratch.iterdir()) == []
+
+    run = job.start(environment=environment)
+    hold_in_mid_batch(job, run, "b.csv", range(100, 150))  # held in the replay of a.csv
+    family = run.family()
+    run.process.terminate()
+    (job.folder / "hold").unlink()
+
+    assert "Stopped at commit 1" in run.finish()
+    wait_until(lambda: are_gone(family))
+    assert list(scratch.iterdir()) == []
+    assert tallies(job.checkpoint) == Counter(range(100))
+
+
+def test_a_driver_that_wakes_after_another_has_taken_over_exits_4(job):
+    job.change(checkpoint={"keep": 1}, source={"max_files_per_batch": 1})
+    first = job.start()
+    hold_in_mid_batch(job, first, "0.csv", range(10))
+    first.process.send_signal(signal.SIGSTOP)
+    (job.folder / "hold").unlink()
+    for number in range(1, 8):
+        drop(job.drops, f"{number}.csv", id_csv(range(10 * number, 10 * number + 10)))
+    job.run("train", "--until-idle")
+    before = job.status()
+
+    first.process.send_signal(signal.SIGCONT)
+
+    assert "nother driver" in first.finish(expect=4)
+    assert job.status() == before
+    assert tallies(job.checkpoint) == Counter(range(80))
+
+
+def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing(job):
+    run = job.submit()
+    hold_in_mid_batch(job, run, "a.csv", range(100))
+    family = run.family()
+    assert len(nodes_under(run.process.pid)) == 2
+
+    run.process.terminate()
+
+    wait_until(lambda: are_gone(family), timeout=90)
+    (job.folder / "hold").unlink()
+    run = job.submit()
+    run.wait_for(has_read(job, 100))
+    job.run("stop")
+    run.finish()
+    assert tallies(job.checkpoint) == Counter(range(100))
+
+
+def test_a_dstream_job_recovers_through_sparks_checkpoint_and_repeats_nothing(tmp_path):
+    with Job(tmp_path, source={"kind": "dstream", "trigger": "500ms"}) as job:
+        run = job.start()
+        run.wait_for(lambda: list(job.checkpoint.glob("spark/dstream-0/checkpoint-*")))
+        drop(job.drops, "a.csv", id_csv(range(30)))
+        run.wait_for(has_read(job, 30))
+        family = run.family()
+        run.process.kill()
+        wait_until(lambda: are_gone(family))
+        drop(job.drops, "while down.csv", id_csv(range(30, 50)))
+
+        job.run("train", "--until-idle")
+
+        assert tallies(job.checkpoint) == Counter(range(50))
+
+
+def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_cleanly(tmp_path):
+    shown = bytearray()
+
+    def watch(terminal):
+        with suppress(OSError):  # its other end has closed
+            while chunk := os.read(terminal, 1 << 16):
+                shown.extend(chunk)
+
+    with Job(tmp_path) as job:
+        drop(job.drops, "a\x1b[31m[bold].csv", id_csv(range(40)) + "x,0\n")
+        ours, theirs = pty.openpty()
+        environment = os.environ | {"PYTHONPATH": str(REPOSITORY), "TERM": "xterm", "COLUMNS": "160"}
+        command = [sys.executable, "-m", "streamfit", "train", job.file]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=theirs, stderr=theirs, env=environment)
+        os.close(theirs)
+        watcher = threading.Thread(target=watch, args=(ours,))
+        watcher.start()
+        try:
+            wait_until(lambda: b"rows/s" in shown or process.poll() is not None, timeout=150)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == 0, shown.decode()
+        finally:
+            process.kill()
+            watcher.join(30)
+            os.close(ours)
+
+    text = shown.decode()
+    assert all(word in text for word in ("40 trained", "rows/s", "lag", "score", r"a\x1b[31m[bold].csv"))
+    assert "batch 1:" not in text
+
+
+def test_unusable_input_exits_2_with_the_columns(tmp_path):
+    with Job(tmp_path, model={"label": "late"}) as job:
+        drop(job.drops, "a.csv", id_csv(range(5)))
+
+        assert "wanted late; found id, y" in job.run("train", "--until-idle", expect=2)

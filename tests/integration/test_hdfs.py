@@ -1,0 +1,88 @@
+"""Drops, checkpoints, rejects and exports on real HDFS."""
+
+import gzip
+import uuid
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from streamfit.checkpoints.store import Store
+from streamfit.driver.feeds import files
+from streamfit_connectors.filesystems.locations import open_folder
+from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
+from tests.support import wait_until
+
+
+@pytest.fixture
+def home(spark, hdfs):
+    return open_folder(f"{hdfs.uri}/{uuid.uuid4().hex}", spark.sparkContext)
+
+
+@pytest.fixture
+def store(spark, home):
+    return Store(open_folder(f"{home.uri}/checkpoint", spark.sparkContext))
+
+
+def put(home, name, content):
+    home.create(f"drops/{name}._COPYING_", content.encode() if isinstance(content, str) else content)
+    home.rename(f"drops/{name}._COPYING_", f"drops/{name}")
+
+
+def test_a_job_lives_on_hdfs_from_its_drops_to_its_export(make_trainer, home, store, tmp_path, monkeypatch):
+    import keras
+
+    monkeypatch.setattr(files, "WHOLE_FILE_BYTES", 3000)
+    monkeypatch.setattr(files, "SPLIT_BYTES", 4000)
+    put(home, "small [1] 100%.csv", id_csv(range(10)) + "x,0\n")
+    put(home, "large.csv", "\ufeff" + id_csv(range(10, 2000)).replace("\n", "\r\n") + "y,0")
+    put(home, "large.csv.gz", gzip.compress(id_csv(range(2000, 5000)).encode()))
+    put(home, "wide.csv", id_csv(range(5000, 6000)).encode("utf-16"))
+    trainer = make_trainer(checkpoint=store.root.uri, workers=2)
+    trainer.attach(source={"path": f"{home.uri}/drops"}, trigger="100ms")
+
+    await_rows(trainer, 6002)
+    wait_until(lambda: scrape(trainer.metrics_url).get("streamfit_feed_lag_files") == 0)
+    trainer.export(f"{home.uri}/out/tally.keras")
+    trainer.export(f"{home.uri}/out/1")
+
+    assert tallies(store) == Counter(range(6000))
+    assert {each["origin"] for each in rejects(store)} == {
+        f"{home.uri}/drops/small [1] 100%.csv, line 12",
+        f"{home.uri}/drops/large.csv, line 1992",
+    }
+    assert "saved_model.pb" in home.names("out/1")
+    (tmp_path / "tally.keras").write_bytes(home.read("out/tally.keras"))
+    exported = keras.saving.load_model(tmp_path / "tally.keras", compile=False)
+    np.testing.assert_array_equal(exported({"id": np.array([5999, 6000])}), [[-1], [0]])
+
+
+def test_safe_mode_and_an_outage_heal_inside_the_running_driver(make_trainer, hdfs, home, store, drops):
+    def retries():
+        metrics = scrape(trainer.metrics_url)
+        return sum(value for name, value in metrics.items() if name.startswith("streamfit_retries_total"))
+
+    drop(drops, "a.csv", id_csv(range(10)))
+    trainer = make_trainer(checkpoint=store.root.uri)
+    trainer.attach(source={"path": drops.as_uri()}, trigger="100ms")
+    await_rows(trainer, 10)
+
+    hdfs.admin("-safemode", "enter")
+    try:
+        drop(drops, "b.csv", id_csv(range(10, 20)))
+        wait_until(retries)
+        assert trainer.status()["rows"]["read"] == 10
+    finally:
+        hdfs.admin("-safemode", "leave")
+    await_rows(trainer, 20)
+
+    before = retries()
+    hdfs.stop()
+    try:
+        drop(drops, "c.csv", id_csv(range(20, 30)))
+        wait_until(lambda: retries() > before, timeout=120)
+    finally:
+        hdfs.start()
+    await_rows(trainer, 30)
+
+    assert tallies(store) == Counter(range(30))
