@@ -8,7 +8,7 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test check lint bench constraints java clean
+.PHONY: demo test check lint bench chaos soak constraints java clean
 .DEFAULT_GOAL := demo
 
 demo: $(VENV)/installed | java
@@ -26,7 +26,13 @@ lint: $(VENV)/dev-installed
 	$(BIN)/mypy
 
 bench: $(VENV)/dev-installed | java
-	$(BIN)/python -m benchmarks.csv_drops $(BENCH_FLAGS)
+	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+chaos: $(VENV)/dev-installed | java
+	$(BIN)/python -m tests.campaigns.chaos $(CHAOS_FLAGS)
+
+soak: $(VENV)/dev-installed | java
+	$(BIN)/python -m tests.campaigns.soak $(SOAK_FLAGS)
 
 constraints:
 	$(call create,$(VENV),--clear)

@@ -61,6 +61,22 @@ def network(dropout=0.0, width=8):
     return model
 
 
+def tally_and_network(size=200_000):
+    """Beside the tally, a network with dropout, whose bits depend on every row's place and on the random state."""
+    import keras
+
+    class Both(keras.losses.Loss):
+        def call(self, y, output):
+            return output[:, 0] + 0.001 * keras.ops.square(output[:, 1] - keras.ops.ravel(y))
+
+    ids, x = keras.Input((), dtype="int32", name="id"), keras.Input((3,), name="x")
+    guess = keras.layers.Dense(1)(keras.layers.Dropout(0.2)(keras.layers.Dense(8, activation="tanh")(x)))
+    output = keras.layers.Concatenate()([keras.layers.Embedding(size, 1, "zeros")(ids), guess])
+    model = keras.Model({"id": ids, "x": x}, output)
+    model.compile(keras.optimizers.SGD(1.0), Both(reduction="sum"))
+    return model
+
+
 def fashion():
     import keras
 

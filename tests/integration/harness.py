@@ -44,8 +44,11 @@ def examples(count, seed):
     return x, (x @ [1, -2, 0.5]).round(3).astype("float32")
 
 
-def json_lines(x, y):
-    return "".join(json.dumps({"x": row.tolist(), "y": float(label)}) + "\n" for row, label in zip(x, y, strict=True))
+def json_lines(x, y, ids=None):
+    records = [{"x": row.tolist(), "y": float(label)} for row, label in zip(x, y, strict=True)]
+    for record, id_ in zip(records, ids or (), strict=False):
+        record["id"] = id_
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def store_at(place):
@@ -59,7 +62,8 @@ def weights(place):
 
 def tallies(place):
     """How often the committed tally model has seen each id."""
-    return Counter({int(id_): float(-weight) for id_, weight in enumerate(weights(place)[0][:, 0]) if weight})
+    table = max(weights(place), key=len)
+    return Counter({id_: float(-weight) for id_, weight in enumerate(table[:, 0]) if weight})
 
 
 def rejects(place):
@@ -144,10 +148,8 @@ class Job:
         sections = (f"[{name}]\n" + "\n".join(_toml_pairs(keys)) for name, keys in self._sections.items())
         self.file.write_text("\n\n".join(sections))
 
-    def start(self, command="train", *arguments, **options):
-        self._runs.append(
-            Run([self._python, "-m", "streamfit", command, self.file, *arguments], self.folder, **options)
-        )
+    def start(self, command="train", *arguments, module="streamfit", environment=None):
+        self._runs.append(Run([self._python, "-m", module, command, self.file, *arguments], self.folder, environment))
         return self._runs[-1]
 
     def submit(self):
@@ -211,7 +213,8 @@ class Run:
     def wait_for(self, condition, timeout=150):
         def checked():
             ended = self.process.poll() is not None
-            assert (value := condition()) or not ended, f"it exited with {self.process.returncode}:\n{self.output}"
+            value = condition()
+            assert value or not ended, f"it exited with {self.process.returncode}:\n{self.output}"
             return value
 
         return wait_until(checked, timeout)

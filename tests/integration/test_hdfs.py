@@ -26,7 +26,7 @@ def store(spark, home):
 
 def put(home, name, content):
     home.create(f"drops/{name}._COPYING_", content.encode() if isinstance(content, str) else content)
-    home.rename(f"drops/{name}._COPYING_", f"drops/{name}")
+    home.publish(f"drops/{name}._COPYING_", f"drops/{name}")
 
 
 def test_a_job_lives_on_hdfs_from_its_drops_to_its_export(make_trainer, home, store, tmp_path, monkeypatch):

@@ -3,5 +3,6 @@
 from tests.services.hdfs import Hdfs
 from tests.services.jars import spark_kafka_jars
 from tests.services.kafka import Kafka
+from tests.services.standalone import Standalone
 
-__all__ = ["Hdfs", "Kafka", "spark_kafka_jars"]
+__all__ = ["Hdfs", "Kafka", "Standalone", "spark_kafka_jars"]

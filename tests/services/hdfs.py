@@ -39,6 +39,11 @@ class Hdfs:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def pid(self) -> int:
+        """The NameNode's."""
+        return self._namenode.pid
+
     def start(self) -> None:
         """Starts whatever is not running, on the same ports and data, and waits until it takes writes."""
         if not self._formatted:

@@ -51,6 +51,10 @@ class Kafka:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def pid(self) -> int:
+        return self._broker.pid
+
     def start(self) -> None:
         """Starts the broker unless it is running, on the same ports and data, and waits until it serves."""
         if self._broker.running:
@@ -103,10 +107,15 @@ class Kafka:
             admin.delete_records({TopicPartition(topic, partition): before})
 
     def produce(
-        self, topic: str, values: Iterable[bytes | None], partition: int = 0, timestamp_ms: int | None = None
+        self,
+        topic: str,
+        values: Iterable[bytes | None],
+        partition: int = 0,
+        timestamp_ms: int | None = None,
+        **config: Any,
     ) -> None:
         """Returns once the broker has the values. None is a tombstone."""
-        producer = self.producer()
+        producer = self.producer(**config)
         try:
             sent = [
                 producer.send(topic, value, key=b"", partition=partition, timestamp_ms=timestamp_ms) for value in values

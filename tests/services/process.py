@@ -61,6 +61,11 @@ class Jvm:
     def running(self) -> bool:
         return self._process is not None and self._process.poll() is None
 
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
     def start(self, *arguments: str) -> None:
         self.stop()
         with self.log.open("ab") as log:

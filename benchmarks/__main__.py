@@ -1,0 +1,23 @@
+"""Runs the named benchmarks, or all of them: `python -m benchmarks [NAME ...] [--rounds N]`."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks.measuring import describe_machine, local_spark
+
+NAMES = ("csv_drops", "recovery")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks")
+parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
+parser.add_argument("--rounds", type=int, default=5, help="how many times each side is timed")
+options = parser.parse_args()
+if unknown := set(options.names) - set(NAMES):
+    parser.error(f"there is no benchmark {', '.join(sorted(unknown))}")
+
+print(describe_machine(), flush=True)
+with local_spark() as spark:
+    for name in options.names or NAMES:
+        with tempfile.TemporaryDirectory(prefix="streamfit-bench-") as folder:
+            importlib.import_module(f"benchmarks.{name}").run(spark, Path(folder), options.rounds)

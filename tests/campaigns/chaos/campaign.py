@@ -1,0 +1,57 @@
+"""Trains a stream under faults and again undisturbed, and compares the two."""
+
+import time
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+
+from streamfit.checkpoints.store import Store
+from streamfit_connectors.filesystems.locations import open_folder
+from tests.campaigns.chaos.faults import Fault, inflict
+from tests.campaigns.chaos.streams import ROWS, Drops, Topic
+from tests.campaigns.chaos.subject import Subject, make_job
+from tests.integration.harness import tallies
+from tests.services import Hdfs, Kafka, Standalone
+
+
+@dataclass(frozen=True)
+class Servers:
+    standalone: Standalone
+    hdfs: Hdfs
+    kafka: Kafka
+
+
+def run_campaign(spark, servers, folder, source, faults, random, without_skip=False):
+    """Returns the faults with the phases that they hit. `spark` only reads HDFS."""
+    stream = Topic(servers.kafka) if source == "kafka" else Drops(folder / "drops")
+    disturbed, undisturbed = (f"{servers.hdfs.uri}/{uuid.uuid4().hex}" for _ in range(2))
+    hits = []
+    with make_job(folder / "disturbed", servers.standalone, stream, disturbed) as job:
+        subject = Subject(job, servers.standalone, stream, without_skip)
+        subject.start()
+        subject.train_a_batch()
+        for number, fault in enumerate(faults, 1):
+            subject.train_a_batch()  # a warm one, which tells how long each phase takes
+            started = time.monotonic()
+            hits.append(Fault(fault.action, fault.target, inflict(fault, subject, servers, random)))
+            subject.train_a_batch()
+            seconds = time.monotonic() - started
+            print(f"{source} {number}: {fault.action} {fault.target} in {hits[-1].phase}, {seconds:.0f} s", flush=True)
+        subject.run.process.terminate()
+        subject.run.finish()
+
+    store = Store(open_folder(disturbed, spark.sparkContext))
+    rows = stream.batches * ROWS
+    counts = tallies(store)
+    wrong = Counter(counts[each] for each in {*range(rows), *counts} if counts[each] != (each < rows))
+    assert not wrong, f"of {rows} rows, this many were not trained once, by times trained: {dict(wrong)}"
+    found = store.head().status()
+    assert found["rows"] == {"read": rows, "trained": rows, "rejected": 0, "skipped": 0}
+
+    with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
+        job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)
+    wanted = Store(open_folder(undisturbed, spark.sparkContext)).head().status()
+    for key in ("batches", "steps", "weights_sha256"):
+        assert found[key] == wanted[key], f"{key} is {found[key]}, and without faults {wanted[key]}"
+    print(f"{source}: {rows:,} rows in {stream.batches} batches, each trained once; weights as without faults")
+    return hits

@@ -1,0 +1,90 @@
+"""The job under test, and the supervisor that starts its driver again."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from tests.integration.harness import Job, are_gone, nodes_under, scrape
+from tests.support import wait_until
+
+PHASES = ("stage", "train", "commit", "committed", "between")
+HEAL_SECONDS = 400
+
+
+def make_job(folder, standalone, stream, checkpoint):
+    return Job(
+        folder,
+        "tests.models:tally_and_network",
+        model={"deterministic": True},
+        source=stream.settings,
+        cluster={"workers": 2, "stall_timeout": "20s", "max_retries": 200},
+        checkpoint={"path": checkpoint, "keep": 2},
+        spark=standalone.conf(2),
+    )
+
+
+class Subject:
+    def __init__(self, job, standalone, stream, without_skip):
+        self._job = job
+        self._standalone = standalone
+        self._stream = stream
+        self._environment = {"CHAOS_WITHOUT_SKIP": "1" if without_skip else ""}
+        self._phases = job.folder / "phases.log"
+        self._phases.touch()
+
+    def start(self):
+        self.run = self._job.start(module="tests.campaigns.chaos.driver", environment=self._environment)
+
+    @property
+    def driver(self):
+        return psutil.Process(self.run.process.pid)
+
+    @property
+    def jvm(self):
+        return next(child for child in self.driver.children() if child.name() == "java")
+
+    @property
+    def executors(self):
+        return self._standalone.executors()
+
+    @property
+    def nodes(self):
+        return nodes_under(self._standalone.worker_pid)
+
+    def train_a_batch(self):
+        """Fails if the driver exits, or does not heal."""
+        self._stream.add_batch()
+        url = self.run.metrics_url
+
+        def caught_up():
+            with suppress(OSError):
+                metrics = scrape(url)
+                return (
+                    metrics["streamfit_batches_total"] >= self._stream.batches and metrics["streamfit_state{waiting}"]
+                )
+
+        self.run.wait_for(lambda: caught_up() or time.sleep(0.2), HEAL_SECONDS)
+
+    def reach(self, phase, fraction):
+        """Feeds a batch, and returns about `fraction` of the way through `phase`."""
+        before = self._log()
+        entered = max(index for index, (name, _) in enumerate(before) if name == phase)
+        usual = before[entered + 1][1] - before[entered][1] if entered + 1 < len(before) else 0.2
+        self._stream.add_batch()
+        deadline = time.monotonic() + HEAL_SECONDS
+        while phase not in dict(self._log()[len(before) :]):
+            assert time.monotonic() < deadline, f"no batch reached the phase {phase}:\n{self.run.output}"
+            time.sleep(0.005)
+        time.sleep(fraction * min(usual, 0.3))
+
+    @property
+    def phase(self):
+        return self._log()[-1][0]
+
+    def await_gone(self, processes):
+        wait_until(lambda: are_gone(processes), timeout=90)
+
+    def _log(self):
+        lines = self._phases.read_text().split("\n")[:-1]
+        return [(name, float(when)) for name, when in map(str.split, lines)]

@@ -1,0 +1,114 @@
+"""`make soak`: thousands of micro-batches through one run, to see that nothing keeps growing."""
+
+import argparse
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from tests.integration.harness import Job, drop, examples, json_lines, nodes_under, store_at, tallies
+
+ROWS = 20
+FILES_AHEAD = 25
+SAMPLES = 40
+ALLOWED_GROWTH = {"MB": (1.1, 10), "threads": (1, 8), "files": (1.2, 8), "ms": (1.5, 0)}
+"""A factor and a margin by unit, for the last quarter of the run over its second quarter."""
+
+
+def live_heap(jvm):
+    """Resident memory hides a leak until the heap is full. Only a JDK can look inside."""
+    if not shutil.which("jcmd"):
+        return {}
+    ask = ["jcmd", str(jvm.pid)]
+    subprocess.run([*ask, "GC.run"], check=True, capture_output=True)
+    text = subprocess.run([*ask, "GC.heap_info"], check=True, capture_output=True, text=True).stdout
+    return {"JVM live heap, MB": sum(map(int, re.findall(r"total \d+K, used (\d+)K", text))) / 1024}
+
+
+def sample(job, run):
+    driver = psutil.Process(run.process.pid)
+    jvm = next(child for child in driver.children() if child.name() == "java")
+    figures = live_heap(jvm)
+    for name, processes in {"driver": [driver], "JVM": [jvm], "nodes": nodes_under(driver.pid)}.items():
+        figures[f"{name} memory, MB"] = sum(each.memory_info().rss for each in processes) / 2**20
+        figures[f"{name}, threads"] = sum(each.num_threads() for each in processes)
+        figures[f"{name}, open files"] = sum(each.num_fds() for each in processes)
+    figures["under the checkpoint root, files"] = sum(1 for _ in job.checkpoint.rglob("*"))
+    return figures
+
+
+def feed(job, run, batches):
+    """Deletes each drop once it is trained, as a real deployment must sooner or later."""
+    store = store_at(job.checkpoint)
+    samples, dropped, deleted = [], 0, 0
+    since, started = 0, time.monotonic()
+    while deleted < batches:
+        for number in range(dropped, dropped := min(deleted + FILES_AHEAD, batches)):
+            ids = range(number * ROWS, (number + 1) * ROWS)
+            drop(job.drops, f"{number}.json", json_lines(*examples(ROWS, number), ids=ids), modified=1000 + number)
+        done = run.wait_for(lambda seen=deleted: (now := store.head().batches) > seen and now)
+        for number in range(deleted, deleted := done):
+            (job.drops / f"{number}.json").unlink()
+        if done >= (len(samples) + 1) * batches // SAMPLES:
+            batch_ms = 1000 * (time.monotonic() - started) / (done - since)
+            samples.append(sample(job, run) | {"batch time, ms": batch_ms})
+            print(f"{done} batches: {', '.join(f'{value:.0f}' for value in samples[-1].values())}", flush=True)
+            since, started = store.head().batches, time.monotonic()
+    return samples
+
+
+def report(samples):
+    """Returns what has not levelled off."""
+    growing = []
+    print("\n| Median in each quarter | 1 | 2 | 3 | 4 |\n|---|---|---|---|---|")
+    for name in samples[0]:
+        values = [each[name] for each in samples]
+        quarters = [median(values[len(values) * n // 4 : len(values) * (n + 1) // 4]) for n in range(4)]
+        print(f"| {name} | {' | '.join(f'{each:,.0f}' for each in quarters)} |")
+        factor, margin = ALLOWED_GROWTH[name.split()[-1]]
+        if quarters[3] > quarters[1] * factor + margin:
+            growing.append(name)
+    return growing
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.campaigns.soak")
+    parser.add_argument("--batches", type=int, default=5000)
+    batches = parser.parse_args().batches
+    with tempfile.TemporaryDirectory(prefix="streamfit-soak-") as name:
+        folder = Path(name)
+        (folder / "model.py").write_text(
+            f"from tests import models\n\ndef build():\n    return models.tally_and_network({batches * ROWS})\n"
+        )
+        sections = {
+            "source": {"format": "json", "max_files_per_batch": 1, "trigger": "10ms"},
+            "cluster": {"workers": 2},
+            # Spark keeps ten minutes of old logs, which at this pace would be half of the run.
+            "spark": {
+                "spark.sql.streaming.fileSource.log.cleanupDelay": "5s",
+                "spark.driver.extraJavaOptions": None,
+                "spark.ui.enabled": True,
+                "spark.ui.port": 0,
+            },
+        }
+        with Job(folder, "model.py:build", **sections) as job:
+            run = job.start()
+            growing = report(feed(job, run, batches))
+            run.process.terminate()
+            run.finish()
+        assert tallies(job.checkpoint) == Counter(range(batches * ROWS))
+        log = max(file.stat().st_size for file in job.checkpoint.glob("spark/0/sources/0/*.compact"))
+        print(f"\nEach row was trained once. Spark's log of files grew by {log / batches:.0f} bytes a file.")
+    if growing:
+        sys.exit(f"Still growing: {'; '.join(growing)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""A short form of `make chaos`."""
+
+from random import Random
+
+import pytest
+
+from tests.campaigns.chaos.campaign import Servers, run_campaign
+from tests.campaigns.chaos.faults import Fault
+
+
+@pytest.mark.timeout(900)
+def test_faults_between_kafka_and_hdfs_change_neither_a_tally_nor_a_bit(spark, standalone, hdfs, kafka, tmp_path):
+    faults = [
+        Fault("kill", "driver", "committed"),
+        Fault("kill", "executor", "train"),
+        Fault("kill", "namenode", "commit"),
+        Fault("freeze", "broker", "stage"),
+    ]
+
+    hits = run_campaign(spark, Servers(standalone, hdfs, kafka), tmp_path, "kafka", faults, Random(1))
+
+    assert [hit.target for hit in hits] == [fault.target for fault in faults]
