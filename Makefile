@@ -7,6 +7,8 @@ PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
 JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+# Modules are compiled on first use instead, which makes TensorFlow's later imports three times as fast.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test check lint bench chaos soak constraints java clean
 .DEFAULT_GOAL := demo
