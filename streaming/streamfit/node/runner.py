@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import queue
 import shutil
@@ -50,7 +51,7 @@ class Runner:
         while True:
             name, arguments, outcome = self._queue.get()
             try:
-                self._program = self._program or resolve_name(self.orders.program)(self)
+                self._program = self._program or _import_quickly(self.orders.program)(self)
                 outcome.set_result({"result": getattr(self._program, name)(**arguments)})
             except BaseException as error:  # also a sys.exit in the user's code
                 traceback.print_exc()
@@ -77,6 +78,16 @@ class Runner:
         passing = self._program is not None and self._program.is_passing(error)
         text = "".join(traceback.format_exception(error)).strip()
         return {"kind": "ClusterError" if passing else "ModelError", "message": text}
+
+
+def _import_quickly(name: str) -> Any:
+    """The garbage collector would spend a third of TensorFlow's import on objects that live for ever."""
+    gc.disable()
+    try:
+        return resolve_name(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _exit_with_supervisor(folder: Path, group: int) -> None:
