@@ -23,7 +23,7 @@ class Folder(Protocol):
         """None unless Python can open the file itself."""
 
     def names(self, folder: str = "") -> list[str]:
-        """Sorted, and empty if the folder does not exist."""
+        """Sorted, and empty if the folder does not exist. Raises NotADirectoryError."""
 
     def walk(self) -> dict[str, FileInfo]:
         """Every file at any depth, but for those under a name that starts with "." or "_"."""

@@ -7,7 +7,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +23,7 @@ _ERRORS = {
     "FileAlreadyExistsException": FileExistsError,
     "AlreadyBeingCreatedException": FileExistsError,
     "AccessControlException": PermissionError,
+    "ParentNotDirectoryException": NotADirectoryError,
 }
 _STATUS = re.compile(
     r"\{path=(.*?); isDirectory=(true|false)(?:; length=(\d+); replication=\d+; blocksize=\d+)?"
@@ -40,7 +41,9 @@ def as_os_errors(place: str) -> Iterator[None]:
         name = cause.getClassName() if cause.getClass().getSimpleName() == "RemoteException" else None
         kind = (name or cause.getClass().getName()).rpartition(".")[2]
         message = str(cause.getMessage()).partition("\n")[0]
-        raise _ERRORS.get(kind, OSError)(f"{place}: {kind}: {message}") from None
+        # HDFS reports a file in a folder's place as a matter of permissions, or as a name that is taken.
+        known = NotADirectoryError if "is not a directory" in message else _ERRORS.get(kind, OSError)
+        raise known(f"{place}: {kind}: {message}") from None
     except Py4JError as error:
         raise OSError(f"{place}: Spark's JVM does not answer: {error}") from None
     except Exception as error:
@@ -55,7 +58,7 @@ class HadoopFolder:
         self._path_class = jvm.org.apache.hadoop.fs.Path
         self._streams = jvm.org.apache.hadoop.io.IOUtils
         self._local_input = jvm.java.io.FileInputStream
-        self._arrays = jvm.java.util.Arrays
+        self._arrays = jvm.org.apache.commons.lang3.ArrayUtils  # Py4J cannot choose among Java's own overloads
         with as_os_errors(location):
             path = self._path_class(location)
             self._system = path.getFileSystem(configuration)
@@ -85,9 +88,8 @@ class HadoopFolder:
     def info(self, name: str) -> FileInfo | None:
         try:
             with self._at(name) as path:
-                status = self._system.getFileStatus(path)
-                return FileInfo(status.getLen(), status.getModificationTime())
-        except FileNotFoundError:
+                return _info(self._system.getFileStatus(path))
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def read(self, name: str) -> bytes:
@@ -123,16 +125,20 @@ class HadoopFolder:
 
     def make_folder(self, name: str = "") -> None:
         with self._at(name) as path:
-            self._system.mkdirs(path)
+            if not self._system.mkdirs(path):
+                raise OSError(f"{self.uri}/{name} could not be made")
 
     def publish(self, staged: str, name: str) -> None:
-        """On HDFS this is one NameNode call that never overwrites, and answers only yes or no."""
+        """On HDFS a rename is one NameNode call that never overwrites, and answers only yes or no.
+
+        The look beforehand is for stores that do overwrite, and for a folder, which the file would be moved into.
+        """
         with self._at(staged) as source, self._at(name) as target:
-            if self.renames_atomically or not self._system.exists(target):
+            if not self._system.exists(target):
                 if self._system.rename(source, target):
                     return
                 self._system.mkdirs(target.getParent())
-                if self.renames_atomically and self._system.rename(source, target):
+                if not self._system.exists(target) and self._system.rename(source, target):
                     return
             if self._system.exists(target):
                 raise FileExistsError(f"{self.uri}/{name} exists")
@@ -152,7 +158,7 @@ class HadoopFolder:
             self.delete(partial)
 
     def delete(self, name: str) -> None:
-        with self._at(name) as path:
+        with suppress(NotADirectoryError), self._at(name) as path:
             self._system.delete(path, True)
 
     @contextmanager
@@ -161,16 +167,28 @@ class HadoopFolder:
             yield self._path_class(f"{self.uri}/{name}")
 
     def _list(self, folder: str) -> list[tuple[str, FileInfo | None]]:
-        """Parses the listing's text, as asking for each field would take four calls a file."""
+        """A folder has no info."""
         try:
             with self._at(folder) as path:
-                text = self._arrays.toString(self._system.listStatus(path))
+                entries = self._entries(self._system.listStatus(path))
+                # A file lists as itself.
+                lone_file = len(entries) == 1 and entries[0][1] is not None
+                own_name = f"{self.uri}/{folder}".rstrip("/").rpartition("/")[2]
+                if lone_file and entries[0][0] == own_name and self._system.getFileStatus(path).isFile():
+                    raise NotADirectoryError(f"{self.uri}/{folder} is a file")
         except FileNotFoundError:
             return []
-        return [
-            (path.rpartition("/")[2], None if is_folder == "true" else FileInfo(int(size), int(modified)))
-            for path, is_folder, size, modified in _STATUS.findall(text)
-        ]
+        return entries
+
+    def _entries(self, statuses: Any) -> list[tuple[str, FileInfo | None]]:
+        """Parses the listing's text where it can, as asking for each field takes six calls a file."""
+        parsed = _STATUS.findall(self._arrays.toString(statuses))
+        if len(parsed) == len(statuses) and all("/" in path for path, *_ in parsed):
+            return [
+                (path.rpartition("/")[2], None if is_folder == "true" else FileInfo(int(size), int(modified)))
+                for path, is_folder, size, modified in parsed
+            ]
+        return [(each.getPath().getName(), None if each.isDirectory() else _info(each)) for each in statuses]
 
     def _copy_in(self, data: bytes, stream: Any) -> None:
         with tempfile.NamedTemporaryFile(prefix="streamfit-") as copy:
@@ -181,6 +199,10 @@ class HadoopFolder:
                 self._streams.copyBytes(source, stream, 1 << 20)
             finally:
                 source.close()
+
+
+def _info(status: Any) -> FileInfo:
+    return FileInfo(status.getLen(), status.getModificationTime())
 
 
 class _Reader(io.RawIOBase):

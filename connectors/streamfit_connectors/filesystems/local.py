@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import errno
+import fcntl
 import os
 import shutil
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from streamfit_connectors.filesystems.contract import FileInfo, is_hidden
+
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class LocalFolder:
@@ -70,7 +75,12 @@ class LocalFolder:
         """A link, unlike a rename, fails if its name is taken."""
         target = self._root / name
         _make_durable_folder(target.parent)
-        os.link(self._root / staged, target)
+        try:
+            os.link(self._root / staged, target)
+        except OSError as error:
+            if error.errno not in _NO_HARD_LINKS:
+                raise
+            _rename_alone(self._root / staged, target)
         _sync_folder(target.parent)
         (self._root / staged).unlink(missing_ok=True)
 
@@ -86,8 +96,17 @@ class LocalFolder:
 
     def delete(self, name: str) -> None:
         path = self._root / name
-        with suppress(FileNotFoundError):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with suppress(FileNotFoundError, NotADirectoryError):
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+
+def _rename_alone(source: Path, target: Path) -> None:
+    """For disks such as exFAT and shared folders. The lock keeps other publishers out between the two steps."""
+    with _descriptor(target.parent) as folder:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if os.path.lexists(target):
+            raise FileExistsError(f"{target} exists")
+        source.rename(target)
 
 
 def _info(status: os.stat_result) -> FileInfo:
@@ -105,8 +124,14 @@ def _make_durable_folder(path: Path) -> None:
 
 
 def _sync_folder(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    with _descriptor(path) as folder:
+        os.fsync(folder)
+
+
+@contextmanager
+def _descriptor(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        yield descriptor
     finally:
         os.close(descriptor)

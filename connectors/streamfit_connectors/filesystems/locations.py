@@ -17,7 +17,7 @@ _CLIENT_DEADLINE_MS = 120_000
 
 def local_path(location: str) -> Path | None:
     """The path in a `file:` location. As in Hadoop, it has no escapes."""
-    match = re.fullmatch(r"file:(?://(?:localhost)?)?(/.*)", location, re.DOTALL)
+    match = re.fullmatch(r"file:(?://(?:localhost)?|(?!//))(/.*)", location, re.DOTALL)
     return Path(match[1]) if match else None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -22,9 +23,10 @@ class QueryLog:
         self.uri = f"{root.uri}/{name}"
 
     def query_id(self) -> str | None:
+        """None if it is gone or cannot be read, either of which leaves the checkpoint useless."""
         try:
             return json.loads(self._read("metadata"))["id"]
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError, KeyError):
             return None
 
     def last_planned(self) -> int | None:
@@ -35,10 +37,8 @@ class QueryLog:
 
     def end_offsets(self, batch: int) -> list[str]:
         """One line of JSON for each source, or "-" for a source that has had no data."""
-        version, _, *sources = self._read(f"offsets/{batch}").splitlines()
-        if version not in ("v1", "v2"):
-            raise ValueError(f"{self.uri}/offsets/{batch} has version {version[:20]!r}; v1 and v2 are known.")
-        return [line.partition(":")[2] for line in sources] if version == "v2" else sources
+        version, lines = self._lines(f"offsets/{batch}", "v1", "v2")
+        return [line.partition(":")[2] if version == "v2" else line for line in lines[1:]]
 
     def first_offsets(self) -> str | None:
         """Where a Kafka source began."""
@@ -48,15 +48,16 @@ class QueryLog:
             return None
 
     def files(self, after: int, through: int) -> list[LoggedFile]:
-        """A file source's entries, between two of its offsets. A compacted log holds all earlier ones."""
+        """A file source's entries between two of its offsets, oldest first. A compacted log holds all earlier ones."""
         found: list[tuple[int, LoggedFile]] = []
         for number in range(through, after, -1):
             try:
                 found += self._entries(f"sources/0/{number}")
             except FileNotFoundError:
-                found += (each for each in self._entries(self._compacted(number)) if after < each[0] <= number)
+                recent = takewhile(lambda each: each[0] > after, self._entries(self._compacted(number)))
+                found += (each for each in recent if each[0] <= number)
                 break
-        return [file for _, file in found]
+        return [file for _, file in reversed(found)]
 
     def delete(self) -> None:
         self._root.delete(self._name)
@@ -68,12 +69,19 @@ class QueryLog:
         return f"sources/0/{max(latest, number)}.compact"
 
     def _entries(self, name: str) -> Iterator[tuple[int, LoggedFile]]:
-        for entry in map(json.loads, self._read(name).split("\n")[1:]):
+        """Newest first, so that months of history are not parsed for the sake of the last batch."""
+        for entry in map(json.loads, reversed(self._lines(name, "v1")[1])):
             yield entry["batchId"], LoggedFile(plain_uri(entry["path"]), entry["timestamp"])
 
     def _numbers(self, folder: str, suffix: str = "") -> list[int]:
         names = (name for name in self._root.names(f"{self._name}/{folder}") if name.endswith(suffix))
         return [int(stem) for name in names if (stem := name.removesuffix(suffix)).isdecimal()]
+
+    def _lines(self, name: str, *known: str) -> tuple[str, list[str]]:
+        version, *lines = self._read(name).split("\n")
+        if version not in known:
+            raise ValueError(f"{self.uri}/{name} has version {version[:20]!r}; streamfit reads {' and '.join(known)}.")
+        return version, lines
 
     def _read(self, name: str) -> str:
         return self._root.read(f"{self._name}/{name}").decode().strip()

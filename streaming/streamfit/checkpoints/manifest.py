@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from streamfit.errors import ConfigError
 
@@ -17,7 +17,8 @@ class _Record(BaseModel):
 
 
 class Part(_Record):
-    file: str
+    file: str = Field(pattern=r"^parts/[0-9][^/]*$")
+    """Retention deletes it, so it may lie nowhere else."""
     size: int
     sha256: str
 
@@ -92,15 +93,14 @@ class Manifest(_Record):
     def from_bytes(cls, data: bytes, place: str) -> Manifest:
         try:
             record = json.loads(data)
-            if (version := record["format_version"]) != FORMAT_VERSION:
+            if (version := record["format_version"]) > FORMAT_VERSION:
                 raise ConfigError(
                     f"{place} has checkpoint format version {version}, and this streamfit reads version "
                     f"{FORMAT_VERSION}. Upgrade streamfit."
                 )
             return cls.model_validate(record)
         except (ValueError, KeyError, TypeError) as error:
-            reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else repr(error)
-            raise DamagedCommit(f"{place} is damaged ({reason}).") from None
+            raise DamagedCommit(f"{place} is damaged ({_reason(error)}).") from None
 
     def status(self) -> dict[str, Any]:
         """What `streamfit status --json` prints."""
@@ -116,6 +116,13 @@ class Manifest(_Record):
             "overall_scores": self.overall_scores,
             "weights_sha256": self.parts["model"].sha256 if self.parts else None,
         }
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        finding = error.errors()[0]
+        return f"{'.'.join(map(str, finding['loc']))}: {finding['msg']}"
+    return f"it is not JSON: {error}" if isinstance(error, ValueError) else "it has no format version"
 
 
 class DamagedCommit(ConfigError):

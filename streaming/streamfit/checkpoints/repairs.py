@@ -17,7 +17,8 @@ _MODEL_KEYS = ("steps", "recent_skips", "scores", "overall_scores", "model", "pa
 
 def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Manifest:
     """Restores a commit's model and keeps the stream's position, so the rows since then count as skipped."""
-    _sound(store, sequence)
+    _sound(store, sequence)  # a command that is refused leaves a running service alone
+    store.head()
     with _writing(store, settings) as writer:
         head, target = writer.head, _sound(store, sequence)
         undone = head.rows.trained - target.rows.trained
@@ -32,13 +33,15 @@ def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Mani
 
 def adopt(store: Store, settings: CheckpointSettings) -> Manifest:
     """Keeps the model and forgets the stream. The next run has a new Spark checkpoint."""
-    if not store.sequences():
+    if not store.head().sequence:
         raise ConfigError(f"There is no commit under {store.root.uri}, so there is no model to keep.")
     with _writing(store, settings) as writer:
         position = Position(generation=writer.head.position.generation + 1)
         update = {"kind": "adoption", "position": position, "batch_rows": Rows(), "decoded_fields": None}
+        old_streams = store.root.names("spark")  # after the commit, a new run may already have added its own
         manifest = writer.commit(writer.head.model_copy(update=update))
-        store.root.delete("spark")
+        for name in old_streams:
+            store.root.delete(f"spark/{name}")
         return manifest
 
 
@@ -57,14 +60,20 @@ def explain_damage(store: Store, error: DamagedCommit) -> str:
             _sound(store, earlier.sequence)
         except ConfigError:
             continue
-        source = f" of {head.position.source}" if head.position.source else ""
         return (
             f"{error} It was not loaded. The last sound commit is {earlier.sequence}; going back to it loses the "
-            f"{head.rows.trained - earlier.rows.trained:,} rows trained since, in the batches after "
-            f"{earlier.position.batch} up to {head.position.batch}{source}. "
+            f"{head.rows.trained - earlier.rows.trained:,} rows trained since"
+            f"{_spell_batches(earlier.position, head.position)}. "
             f"`streamfit rollback JOB --to {earlier.sequence}` accepts that loss."
         )
     return f"{error} It was not loaded, and no earlier commit is sound. Restore the checkpoint from a backup."
+
+
+def _spell_batches(earlier: Position, head: Position) -> str:
+    if head.batch is None:
+        return ""
+    after = f" after {earlier.batch}" if earlier.generation == head.generation and earlier.batch is not None else ""
+    return f", in the batches{after} up to {head.batch}" + (f" of {head.source}" if head.source else "")
 
 
 def _sound(store: Store, sequence: int) -> Manifest:

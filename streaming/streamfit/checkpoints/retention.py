@@ -11,14 +11,19 @@ _INDEPENDENT_CHECKPOINTS = 2
 
 
 def kept(commits: Sequence[Manifest], settings: CheckpointSettings) -> set[int]:
-    """The head, and the commits that wrote the newest states. `commits` is oldest first."""
-    writers: dict[str, Manifest] = {}
-    for commit in commits:
-        if commit.parts:
-            writers.setdefault(commit.parts["model"].file, commit)
-    states = list(writers.values())
-    chosen = [commits[-1], *states[-max(settings.keep, _INDEPENDENT_CHECKPOINTS) :]]
+    """The head, the newest states, and the first of each hour and day. `commits` is oldest first.
+
+    A state is kept as the commit that wrote it, so empty batches push nothing out. A rollback makes it new again.
+    """
+    written: dict[str, Manifest] = {}
+    latest: dict[str, Manifest] = {}
+    for commit in (each for each in commits if each.parts):
+        state = commit.parts["model"].file
+        if written.setdefault(state, commit) is commit or commit.kind == "rollback":
+            latest[state] = commit
+    newest = sorted(latest, key=lambda state: latest[state].sequence)[-max(settings.keep, _INDEPENDENT_CHECKPOINTS) :]
+    chosen = [commits[-1], *(holders[state] for state in newest for holders in (written, latest))]
     for seconds, count in ((3600, settings.keep_hourly), (86400, settings.keep_daily)):
-        firsts = {int(state.time // seconds): state for state in reversed(states)}
+        firsts = {int(commit.time // seconds): commit for commit in reversed(written.values())}
         chosen += [firsts[period] for period in sorted(firsts, reverse=True)[:count]]
     return {commit.sequence for commit in chosen}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from streamfit.checkpoints.epochs import epoch_name, newest_epoch
 from streamfit.checkpoints.store import Store
-from streamfit.checkpoints.writer import epoch_name, epochs
 
 
 def unended_epoch(store: Store) -> int | None:
     """Of a run that is going on, or that crashed."""
-    newest = max(epochs(store), default=None)
-    return None if newest is None or has_ended(store, newest) else newest
+    newest = newest_epoch(store.root)
+    return newest if newest and not has_ended(store, newest) else None
 
 
 def has_ended(store: Store, epoch: int) -> bool:

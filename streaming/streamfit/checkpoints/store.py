@@ -25,7 +25,11 @@ class Store:
 
     def manifest(self, sequence: int) -> Manifest:
         name = commit_name(sequence)
-        return Manifest.from_bytes(self.root.read(name), f"{self.root.uri}/{name}")
+        place = f"{self.root.uri}/{name}"
+        manifest = Manifest.from_bytes(self.root.read(name), place)
+        if manifest.sequence != sequence:
+            raise DamagedCommit(f"{place} is damaged (it calls itself commit {manifest.sequence}).")
+        return manifest
 
     def head(self) -> Manifest:
         for _ in range(_READ_TRIES):

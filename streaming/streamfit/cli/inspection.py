@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def status(file: Path, as_json: bool) -> None:
         print(json.dumps(head.status(), indent=2))
         return
     if not head.sequence:
-        print(f"Nothing has been committed under {harmless(store.root.uri)} yet.")
+        _say_empty(store)
         return
     lines = {
         "checkpoint": harmless(store.root.uri),
@@ -43,10 +44,17 @@ def status(file: Path, as_json: bool) -> None:
 def history(file: Path, as_json: bool) -> None:
     job = load_job(file)
     with folders(job) as open_folder:
-        commits = Store(open_folder(job.settings.checkpoint.path)).history()
+        store = Store(open_folder(job.settings.checkpoint.path))
+        listed, commits = store.sequences(), store.history()
+        # A commit that a running service has cleared away meanwhile is in only one of the two listings.
+        for sequence in sorted(set(listed).intersection(store.sequences()) - {each.sequence for each in commits}):
+            print(f"warning: commit {sequence} is damaged, and is left out.", file=sys.stderr)
     if as_json:
         records = [each.status() | {"kind": each.kind, "source": each.position.model_dump()} for each in commits]
         print(json.dumps(records, indent=2))
+        return
+    if not listed:
+        _say_empty(store)
         return
     table = [("commit", "time", "kind", "rows trained", "score", "source range")]
     table += [
@@ -65,6 +73,10 @@ def history(file: Path, as_json: bool) -> None:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def _say_empty(store: Store) -> None:
+    print(f"Nothing has been committed under {harmless(store.root.uri)} yet.")
+
+
 def _spell_time(manifest: Manifest) -> str:
     return datetime.fromtimestamp(manifest.time, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
 
@@ -80,4 +92,6 @@ def _spell_range(manifest: Manifest) -> str:
         for topic, ends in position.end["offsets"].items():
             starts = position.start["offsets"].get(topic, {})
             text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
+    elif position.source:
+        text += f" of {position.source}"
     return harmless(text)

@@ -108,6 +108,13 @@ class Pickled:
 
 def locate(reference: str, folder: Path, key: str) -> Code:
     """Finds "file.py:function" or "module:function" without running it."""
+    try:
+        return _locate(reference, folder, key)
+    except (OSError, ValueError, RuntimeError) as error:  # unreadable, or no possible path
+        raise ConfigError(f"{key}: {reference!r} cannot be read: {error}") from None
+
+
+def _locate(reference: str, folder: Path, key: str) -> Code:
     place, _, function = (part.strip() for part in reference.rpartition(":"))
     if not place or not function.isidentifier():
         raise ConfigError(f'{key}: {reference!r} must name a file or module, then a function: "model.py:build".')

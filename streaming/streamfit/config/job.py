@@ -7,17 +7,26 @@ import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from streamfit.config.code import Code, locate
-from streamfit.config.settings import Settings
-from streamfit.config.sources import DirectorySource, KafkaSource, parse_source
+from streamfit.config.settings import CheckpointSettings, ClusterSettings, MetricsSettings, ModelSettings, Settings
+from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
 from streamfit.config.validation import nearest, validate
 from streamfit.errors import ConfigError
 
 _SECTIONS = ("model", "source", "cluster", "checkpoint", "metrics", "spark")
 _REQUIRED = ("model", "source", "checkpoint")
+_KEYS = {
+    "source": SOURCE_KEYS,
+    "model": ("builder", *ModelSettings.model_fields),
+    "cluster": tuple(ClusterSettings.model_fields),
+    "checkpoint": tuple(CheckpointSettings.model_fields),
+    "metrics": tuple(MetricsSettings.model_fields),
+}
+_HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,8 @@ class Job:
 def load_job(file: Path) -> Job:
     try:
         return _interpret(file.absolute(), _parse(file))
+    except RuntimeError as error:  # from pathlib
+        raise ConfigError(f"{file}: a path starts with an unknown ~user, or is a loop of links: {error}") from None
     except ConfigError as error:
         raise ConfigError("\n".join(f"{file}: {line}" for line in str(error).splitlines())) from None
 
@@ -54,7 +65,7 @@ def _parse(file: Path) -> dict[str, Any]:
     text = re.sub(r"\r\n?", "\n", text)
     try:
         return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"not valid TOML: {error}.{_typography(text, str(error))}") from None
 
 
@@ -66,13 +77,20 @@ def _typography(text: str, message: str) -> str:
         return ' That line has curly quotes; use straight ones (").'
     if re.search("[\u00a0\u200b\u202f\ufeff]", line):
         return " That line has a no-break or invisible space; type it again."
+    if "\\" in line:
+        return " Between double quotes a backslash starts an escape; use single quotes, or write it twice."
+    if re.fullmatch(r"""[^=]+=\s*(True|False)\s*(#.*)?""", line):
+        return " Write true and false in lower case."
+    if re.fullmatch(r"""\s*[\w."-]+\s*=\s*[^\s"'{[#][^"']*""", line.partition("#")[0]):
+        return ' Text needs quotes, as in trigger = "1s".'
     return ""
 
 
 def _interpret(file: Path, document: dict[str, Any]) -> Job:
     for name, table in document.items():
         if name not in _SECTIONS:
-            hint = nearest(name, _SECTIONS) or f" The sections are {', '.join(_SECTIONS)}."
+            home = f" It belongs in {_HOMES[name]}." if name in _HOMES and not isinstance(table, dict) else ""
+            hint = home or nearest(name, _SECTIONS) or f" The sections are {', '.join(_SECTIONS)}."
             raise ConfigError(f"{name}: unknown section, or a key outside any section.{hint}")
         if not isinstance(table, dict):
             raise ConfigError(f"{name}: should be a section, written [{name}].")
@@ -81,13 +99,13 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
 
     folder = file.parent
     spark = dict(_spark_settings(document.pop("spark", {})))
-    source = parse_source(document.pop("source"))
+    source = parse_source(document.pop("source"), _HOMES)
     builder = document["model"].pop("builder", None)
     if not isinstance(builder, str):
         typed = next((key for key in document["model"] if nearest(key, ["builder"])), None)
         problem = f"model.{typed}: unknown key. Did you mean `builder`?" if typed else None
         raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
-    settings = validate(Settings, document)
+    settings = validate(Settings, document, homes=_HOMES)
 
     checkpoint = settings.checkpoint.model_copy(update={"path": _anchor(settings.checkpoint.path, folder)})
     if isinstance(source, KafkaSource):

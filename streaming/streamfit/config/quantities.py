@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from datetime import timedelta
 from typing import Annotated, Any
@@ -32,7 +31,7 @@ def parse_duration(value: Any) -> float:
     elif isinstance(value, str) and value.strip() and not _TERM.sub("", value.lower()):
         terms = _TERM.finditer(value.lower())
         value = sum(float(term[1]) * _SECONDS[str(term.lastgroup)] for term in terms)
-    if type(value) not in (int, float) or not math.isfinite(value) or not 0 <= value <= _LONGEST:
+    if type(value) not in (int, float) or not 0 <= value <= _LONGEST:
         raise ValueError(f'{value!r} is not a duration, such as "500ms", "30s", "10m" or "24h"')
     return float(value)
 
@@ -56,7 +55,7 @@ def parse_size(value: Any) -> int:
     """Bytes. As in Spark, "512m", "512MB" and "512MiB" are the same."""
     if type(value) is int and value >= 0:
         return value
-    match = re.fullmatch(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgt])(?:i?b)?|b)\s*", str(value).lower())
+    match = re.fullmatch(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*(?:([kmgt])(?:i?b)?|b)\s*", str(value).lower())
     if not match:
         raise ValueError(f'{value!r} is not a size, such as "512MB" or "2GB"')
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, field_validator, model_validator
 
 from streamfit.config.quantities import Deadline, OptionalDeadline, Size
 
+
+def _check_location(path: str) -> str:
+    if any(character < " " for character in path):
+        raise ValueError(f"{path!r} holds a control character. Between double quotes, a backslash starts an escape")
+    if path != path.strip():
+        raise ValueError(f"{path!r} starts or ends with a space")
+    if mistyped := re.match(r"(file|hdfs|viewfs|s3a|gs|abfss?):(?!/)", path):
+        raise ValueError(f"{path!r} needs an absolute path after its scheme, as in {mistyped[1]}:///data")
+    return path
+
+
 Count = Annotated[int, Field(strict=True, gt=0)]
 Name = Annotated[str, Field(min_length=1)]
+Location = Annotated[Name, AfterValidator(_check_location)]
 
 
 class Section(BaseModel):
@@ -26,7 +39,7 @@ class ModelSettings(Section):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
     deterministic: StrictBool = False
     xla: StrictBool | Literal["auto"] = "auto"
-    max_skipped_fraction: Annotated[float, Field(ge=0, le=1)] = 0.5
+    max_skipped_fraction: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -64,7 +77,7 @@ class ClusterSettings(Section):
 
 
 class CheckpointSettings(Section):
-    path: Name
+    path: Location
     keep: Count = 5
     keep_hourly: Annotated[int, Field(strict=True, ge=0)] = 0
     keep_daily: Annotated[int, Field(strict=True, ge=0)] = 0

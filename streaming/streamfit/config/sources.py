@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from streamfit.config.quantities import Interval
-from streamfit.config.settings import Count, Name
+from streamfit.config.quantities import Interval, parse_size
+from streamfit.config.settings import Count, Location, Name
 from streamfit.config.validation import nearest, validate
 from streamfit.errors import ConfigError
 from streamfit_connectors.kafka.settings import KafkaOptions
@@ -24,13 +24,25 @@ class Source(FormatOptions):
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True)
 
     trigger: Interval = Field(default="1s")  # type: ignore[assignment]
-    transform: Name | Callable[..., Any] | None = None
+    transform: str | Callable[..., Any] | None = None
     types: dict[str, ColumnType] = Field(default_factory=dict)
 
     @property
     def typed_columns(self) -> list[Column]:
         declared = ((*parse_declaration(name), dtype) for name, dtype in self.types.items())
         return [Column(name, dtype, (size,) if size else (), loose=True) for name, size, dtype in declared]
+
+    @field_validator("max_record_bytes", "max_decompressed_bytes", mode="before")
+    @classmethod
+    def _read_size(cls, size: Any) -> int:
+        return parse_size(size)
+
+    @field_validator("transform", mode="before")
+    @classmethod
+    def _check_transform(cls, transform: Any) -> Any:
+        if not (transform is None or callable(transform) or (isinstance(transform, str) and transform)):
+            raise ValueError('should name a function, such as "model.py:prepare"')
+        return transform
 
     @field_validator("types")
     @classmethod
@@ -42,7 +54,7 @@ class Source(FormatOptions):
 
 class DirectorySource(Source):
     kind: Literal["files", "dstream"]
-    path: Name
+    path: Location
     max_files_per_batch: Count = 10
 
     @model_validator(mode="after")
@@ -65,13 +77,18 @@ _KINDS: dict[str, type[DirectorySource | KafkaSource]] = {
 }
 
 
-def parse_source(keys: Mapping[str, Any]) -> DirectorySource | KafkaSource:
+SOURCE_KEYS = tuple(DirectorySource.model_fields | KafkaSource.model_fields)
+
+
+def parse_source(keys: Mapping[str, Any], homes: Mapping[str, str] | None = None) -> DirectorySource | KafkaSource:
+    """`homes` says where the keys of other sections belong."""
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
-    kind = keys.setdefault("kind", "kafka" if "bootstrap_servers" in keys else "files")
+    kind = keys.setdefault("kind", "kafka" if {"bootstrap_servers", "topics"} & keys.keys() and "path" not in keys else "files")
     if not isinstance(kind, str) or kind not in _KINDS:
         hint = nearest(str(kind), _KINDS)
         raise ConfigError(f'source.kind: {kind!r} is not "files", "dstream" or "kafka".{hint}')
-    return validate(_KINDS[kind], keys, _spell)
+    others = {key: f'a source of kind "{name}"' for name in ("files", "kafka") for key in _KINDS[name].model_fields}
+    return validate(_KINDS[kind], keys, _spell, {**(homes or {}), **others})
 
 
 def parse_attached_source(keys: Mapping[str, Any]) -> Source:

@@ -12,6 +12,16 @@ from streamfit.errors import ConfigError
 
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str, ...]
+_PLAINER = {
+    "a valid tuple": "a list",
+    "a valid dictionary": "a table",
+    "a valid integer": "a whole number",
+    "a valid boolean": "true or false",
+    "a valid ": "a ",
+    "String should have at least 1 character": "should not be empty",
+    "Value should have at least 1 item after validation, not 0": "should not be empty",
+    "Tuple should have at least 1 item after validation, not 0": "should not be empty",
+}
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -20,48 +30,72 @@ def nearest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean `{close[0]}`?" if close else ""
 
 
-def validate(model: type[Model], data: Mapping[str, Any], spell: Callable[[Place], str] = ".".join) -> Model:
-    """`spell` names a key as the user wrote it."""
+def validate(
+    model: type[Model],
+    data: Mapping[str, Any],
+    spell: Callable[[Place], str] = ".".join,
+    homes: Mapping[str, str] | None = None,
+) -> Model:
+    """`spell` names a key as the user wrote it. `homes` says where a key belongs that is out of its place."""
     try:
         return model.model_validate(data)
     except ValidationError as error:
         findings: dict[Place, list[str]] = {}
         for finding in error.errors():
-            place, message = _explain(model, finding)
+            place, message = _explain(model, data, finding, homes or {})
             findings.setdefault(place, []).append(message)
         lines = (
-            f"{spell(place) + ': ' if spell(place) else ''}{', or '.join(dict.fromkeys(messages))}"
-            for place, messages in findings.items()
+            f"{spell(place) + ': ' if spell(place) else ''}{_either(messages)}" for place, messages in findings.items()
         )
         raise ConfigError("\n".join(line if line[-1] in ".?" else f"{line}." for line in lines)) from None
 
 
-def _explain(root: type[BaseModel], finding: Any) -> tuple[Place, str]:
+def _either(messages: list[str]) -> str:
+    """A finding about one entry shows that the value has the right form, so the other forms are beside the point."""
+    if entries := [message for message in messages if message.startswith("entry ")]:
+        return entries[0]
+    return ", or ".join(dict.fromkeys(messages)).replace(", or should be ", " or ")
+
+
+def _explain(section: Any, value: Any, finding: Any, homes: Mapping[str, str]) -> tuple[Place, str]:
     """The place stops at the key, where pydantic goes on into the members of a union."""
-    section: Any = root
+    steps = list(finding["loc"])
     place: list[str] = []
-    for step in map(str, finding["loc"]):
-        place.append(step)
-        if finding["type"] == "extra_forbidden" and step not in section.model_fields:
-            return tuple(place), f"unknown key.{_suggest(step, section, root)}"
-        section = _subsection(section, step)
-        if section is None:
-            break
+    while steps and section:
+        place.append(key := str(steps.pop(0)))
+        if finding["type"] == "extra_forbidden" and key not in section.model_fields:
+            known = list(section.model_fields)
+            hint = f" It belongs in {homes[key]}." if key in homes else nearest(key, known)
+            return tuple(place), "unknown key." + (hint or f" The keys are {', '.join(known)}.")
+        section = _subsection(section, key)
+        value = value.get(key) if isinstance(value, Mapping) else None
     if finding["type"] == "missing":
         return tuple(place), "is required"
-    if finding["type"] == "model_type":
+    if finding["type"] in ("model_type", "dict_type") and not steps:
         return tuple(place), "should be a table"
     message = finding["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    return tuple(place), message.replace("a valid tuple", "a list").replace("a valid ", "a ").replace("a int", "an int")
+    for jargon, plain in _PLAINER.items():
+        message = message.replace(jargon, plain)
+    return tuple(place), _entry(value, steps) + message + _advice(finding)
+
+
+def _entry(value: Any, steps: list[Any]) -> str:
+    for step in steps:
+        if isinstance(value, list | tuple) and isinstance(step, int):
+            return f"entry {step + 1} "
+        if isinstance(value, Mapping) and step in value:
+            return f"entry {step!r} "
+    return ""
+
+
+def _advice(finding: Any) -> str:
+    """Only a string in a number's place is remarked on. No value is shown, as it may be a secret."""
+    text = finding["input"].strip().lower() if isinstance(finding["input"], str) else ""
+    quoted = {"int_type": text.isdecimal(), "float_type": text.replace(".", "", 1).isdecimal()}
+    quoted["bool_type"] = text in ("true", "false")
+    return ", written without quotes" if quoted.get(finding["type"]) else ""
 
 
 def _subsection(section: type[BaseModel], key: str) -> type[BaseModel] | None:
     kind = section.model_fields[key].annotation if key in section.model_fields else None
     return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
-
-
-def _suggest(key: str, section: type[BaseModel], root: type[BaseModel]) -> str:
-    for name in root.model_fields:
-        if (other := _subsection(root, name)) and key in other.model_fields:
-            return f" It belongs in [{name}]."
-    return nearest(key, section.model_fields) or f" The keys are {', '.join(section.model_fields)}."

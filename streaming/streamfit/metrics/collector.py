@@ -12,6 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from streamfit.driver.state import BatchDone, Lag, Phase, ServiceState
+from streamfit_connectors.records.contract import Cause
 
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
@@ -53,8 +54,11 @@ class StateCollector(Collector):
 
     def _model(self) -> Iterator[Metric]:
         head = self._state.head
+        if self._state.phase == "starting" and not head.sequence:
+            return  # the checkpoint may be unread, and a passing zero would look like a reset to Prometheus
         yield _counter("rows", "Rows in the committed model's account.", head.rows.model_dump(), "outcome")
-        yield _counter("rejects", "Rejected records and files.", head.causes, "cause")
+        causes = dict.fromkeys(map(str, Cause), 0) | head.causes  # or a cause's first rejects would be no increase
+        yield _counter("rejects", "Rejected records and files.", causes, "cause")
         yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", head.lost_offsets)
         yield _counter("batches", "Committed micro-batches.", head.batches)
         yield _counter("steps", "Committed optimizer steps.", head.steps)

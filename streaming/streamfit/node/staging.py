@@ -66,7 +66,7 @@ class Staging:
     def sealed(self, stage: str, known: int, wait: float) -> dict[str, Any]:
         """The seals after the first `known`, as soon as there are any."""
         with self._changed:
-            self._changed.wait_for(lambda: len(self._seals) > known or self._closed, wait)
+            self._changed.wait_for(lambda: len(self._seals) > known or self._closed or stage != self._stage, wait)
             self._require(stage)
             seals = list(self._seals.values())[known:]
             return {"seals": seals, "closed": self._closed, "arrivals": self._arrivals}
