@@ -112,7 +112,10 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         source = source.relative_to(folder)
     else:
         source = source.model_copy(update={"path": _anchor(source.path, folder)})
-    return Job(file, builder, settings.model_copy(update={"checkpoint": checkpoint}), source, spark)
+    model = settings.model
+    if model.warm_start:
+        model = model.model_copy(update={"warm_start": _anchor(model.warm_start, folder)})
+    return Job(file, builder, settings.model_copy(update={"checkpoint": checkpoint, "model": model}), source, spark)
 
 
 def _anchor(path: str, folder: Path) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -40,6 +41,7 @@ class ModelSettings(Section):
     deterministic: StrictBool = False
     xla: StrictBool | Literal["auto"] = "auto"
     max_skipped_fraction: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
+    warm_start: Name | None = None
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -61,6 +63,14 @@ class ModelSettings(Section):
             if not names or len(set(names)) != len(names):
                 raise ValueError(f"the classes of {column!r} must be one or more names, none of them twice")
         return classes
+
+    @field_validator("warm_start", mode="before")
+    @classmethod
+    def _check_warm_start(cls, path: Any) -> Any:
+        path = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if isinstance(path, str) and not path.endswith(".keras"):
+            raise ValueError("must name a .keras file, as model.save and `streamfit export` write")
+        return path
 
 
 class ClusterSettings(Section):

@@ -18,6 +18,7 @@ from streamfit.errors import ConfigError
 from streamfit.learning.signature import Fields, Signature
 from streamfit.tasks.dealing import Table
 from streamfit.wire import host_and_port, to_batches
+from streamfit_connectors.filesystems.locations import open_folder, split_location
 from streamfit_connectors.records.contract import Column
 
 if TYPE_CHECKING:
@@ -41,6 +42,7 @@ class Workers:
         """The committed parts that the nodes hold; None once they have trained past them."""
         self._initial: dict[str, bytes] | None = None
         """The state to go back to until there is a commit."""
+        self._warm_start: bytes | None = None
 
     @property
     def cluster(self) -> Cluster:
@@ -54,6 +56,7 @@ class Workers:
 
     def restore(self, head: Manifest, parts: Mapping[str, bytes] | None = None) -> None:
         """Does only what is needed for every node to hold `head`'s model, which is usually nothing."""
+        self._warm_start = None if head.model else self._warm_start or self._read_warm_start()
         if self._cluster is None:
             self._start()
         self.cluster.require_alive()
@@ -73,6 +76,9 @@ class Workers:
         """Fits a model that has never trained to the source's columns."""
         if self.model is None or self.model.fields != fields:
             self._bind(fields)
+            if self._warm_start is not None:
+                self._send(self.cluster.chief, "warm_start", self._warm_start)
+                self.cluster.command(self.cluster.chief, "warm_start")
             self._initial = self.save()  # the chief's, in case the builder drew numbers of its own
             self._load(self._initial)
             self._holding = {}
@@ -137,14 +143,24 @@ class Workers:
         self.signature = Signature.from_json(first["signature"])
         self.model = ModelRecord(fields=fields, fingerprint=first["fingerprint"])
 
-    def _load(self, parts: Mapping[str, bytes]) -> None:
-        def send(node: Node, name: str) -> None:
-            batches = list(to_batches(parts[name]))
-            self.cluster.transfer(node, lambda client, timeout: client.put("put_blob", timeout, batches, name=name))
+    def _read_warm_start(self) -> bytes | None:
+        """The driver reads it, as the executors may not see the file."""
+        if not (location := self._settings.model.warm_start):
+            return None
+        folder, name = split_location(location)
+        try:
+            return open_folder(folder, self._context).read(name)
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+            raise ConfigError(f"The `warm_start` file {location} cannot be read: {error}") from None
 
+    def _send(self, node: Node, name: str, blob: bytes) -> None:
+        batches = list(to_batches(blob))
+        self.cluster.transfer(node, lambda client, timeout: client.put("put_blob", timeout, batches, name=name))
+
+    def _load(self, parts: Mapping[str, bytes]) -> None:
         def load(node: Node) -> None:
-            for name in parts:
-                send(node, name)
+            for name, blob in parts.items():
+                self._send(node, name, blob)
             self.cluster.command(node, "load", parts=list(parts))
 
         self.cluster.each(load)

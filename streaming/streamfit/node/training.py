@@ -17,6 +17,7 @@ from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model, refuse_own_step
 from streamfit.learning.schedule import Schedule
 from streamfit.learning.signature import Fields, Signature, from_fields
+from streamfit.learning.warm_start import load_weights
 from streamfit.node.rows import RowQueue
 from streamfit.node.staging import Key
 
@@ -89,6 +90,9 @@ class Training:
 
     def load(self, parts: list[str]) -> None:
         self.learner.load({name: self._runner.blobs.pop(name) for name in parts})
+
+    def warm_start(self) -> None:
+        load_weights(self._model, self._runner.blobs.pop("warm_start"), self._runner.folder)
 
     def open(self, stage: str) -> None:
         self._runner.staging.open(stage, self._settings.cluster.staging_memory)

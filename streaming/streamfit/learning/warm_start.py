@@ -1,0 +1,102 @@
+"""Gives the builder's model the weights of a `.keras` file.
+
+The file's own model is never rebuilt, so none of its code runs and its custom classes need not be registered.
+"""
+
+from __future__ import annotations
+
+import json
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+from keras.src.saving import saving_lib
+
+from streamfit.errors import ConfigError
+
+_SHOWN = 5
+_LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
+_BUCKET_KEYS = {"Hashing": ("num_bins", "salt", "mask_value"), "Discretization": ("bin_boundaries",)}
+
+
+def load_weights(model: keras.Model, content: bytes, folder: Path) -> None:
+    """The optimizer starts afresh, whatever the file holds."""
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        given, built = Path(scratch, "given.keras"), Path(scratch, "built.weights.h5")
+        given.write_bytes(content)
+        try:
+            with zipfile.ZipFile(given) as archive, archive.open("model.weights.h5") as weights:
+                shapes = _shapes(weights)
+                mappings = list(_other_mappings(archive, model))
+        except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
+            raise ConfigError(f"The `warm_start` file is not a whole Keras 3 model file: {error}") from None
+        saving_lib.save_weights_only(model, built, objects_to_skip=[model.optimizer])
+        # Keras alone would pass over layers that only the file has.
+        if lines := [*_other_shapes(shapes, _shapes(built)), *mappings]:
+            more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+            listed = "".join(f"\n  {line}" for line in (*lines[:_SHOWN], *more))
+            raise ConfigError(f"The `warm_start` file does not fit the builder's model:{listed}")
+        saving_lib.load_weights_only(model, given, objects_to_skip=[model.optimizer])
+
+
+def _shapes(file: Any) -> dict[str, list[int]]:
+    """By Keras's own paths, which follow the model's structure rather than its layers' names."""
+    shapes = {}
+
+    def note(path: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and "optimizer" not in path.split("/"):
+            shapes[path] = list(item.shape)
+
+    with h5py.File(file, "r") as store:
+        store.visititems(note)
+    return shapes
+
+
+def _other_shapes(given: dict[str, list[int]], built: dict[str, list[int]]) -> Iterator[str]:
+    for path in built | given:
+        if given.get(path) != built.get(path):
+            layer, _, index = path.removeprefix("layers/").rpartition("vars/")
+            yield (
+                f"weight {index} of {layer.rstrip('/') or 'the model'}: "
+                f"{given.get(path, 'absent')} in the file, {built.get(path, 'absent')} in the builder's model"
+            )
+
+
+def _other_mappings(archive: zipfile.ZipFile, model: keras.Model) -> Iterator[str]:
+    """With another vocabulary of the same size, every embedding would go to the wrong word."""
+    layers = list(model._flatten_layers())
+    vocabularies = [
+        [str(word) for word in layer.get_vocabulary(special)]
+        for layer in layers
+        if isinstance(layer, tuple(getattr(keras.layers, kind) for kind in _LOOKUPS))
+        for special in (False, True)
+    ]
+    for name in archive.namelist():
+        if name.endswith("/vocabulary.txt") and archive.read(name).decode() not in map("\n".join, vocabularies):
+            yield f"{name.split('/')[-2]}: the file has another vocabulary"
+    for kind, config in _layer_configs(json.loads(archive.read("config.json"))):
+        words = _plain(config.get("vocabulary"))
+        if kind in _LOOKUPS and isinstance(words, list) and [str(word) for word in words] not in vocabularies:
+            yield f"{config['name']}: the file has another vocabulary"
+        if keys := _BUCKET_KEYS.get(kind):
+            ours = [each.get_config() for each in layers if isinstance(each, getattr(keras.layers, kind))]
+            if not any(all(_plain(each.get(key)) == _plain(config.get(key)) for key in keys) for each in ours):
+                yield f"{config['name']}: the file has other buckets ({', '.join(keys)})"
+
+
+def _layer_configs(node: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(node, dict) and node.get("module") == "keras.layers":
+        yield node["class_name"], node["config"]
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from _layer_configs(child)
+
+
+def _plain(value: Any) -> Any:
+    """Keras writes a tuple or an array as a record."""
+    if isinstance(value, dict):
+        return value["config"]["value"]
+    return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
