@@ -70,9 +70,9 @@ def _other_mappings(archive: zipfile.ZipFile, model: keras.Model) -> Iterator[st
     """With another vocabulary of the same size, every embedding would go to the wrong word."""
     layers = list(model._flatten_layers())
     vocabularies = [
-        [str(word) for word in layer.get_vocabulary(special)]
+        [str(word) for word in layer.get_vocabulary(include_special_tokens=special)]
         for layer in layers
-        if isinstance(layer, tuple(getattr(keras.layers, kind) for kind in _LOOKUPS))
+        if hasattr(layer, "get_vocabulary")
         for special in (False, True)
     ]
     for name in archive.namelist():
