@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from streamfit.config.quantities import Interval, parse_size
-from streamfit.config.settings import Count, Location, Name
+from streamfit.config.settings import Count, Location
 from streamfit.config.validation import nearest, validate
 from streamfit.errors import ConfigError
 from streamfit_connectors.kafka.settings import KafkaOptions
@@ -83,7 +83,9 @@ SOURCE_KEYS = tuple(DirectorySource.model_fields | KafkaSource.model_fields)
 def parse_source(keys: Mapping[str, Any], homes: Mapping[str, str] | None = None) -> DirectorySource | KafkaSource:
     """`homes` says where the keys of other sections belong."""
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
-    kind = keys.setdefault("kind", "kafka" if {"bootstrap_servers", "topics"} & keys.keys() and "path" not in keys else "files")
+    kind = keys.setdefault(
+        "kind", "kafka" if {"bootstrap_servers", "topics"} & keys.keys() and "path" not in keys else "files"
+    )
     if not isinstance(kind, str) or kind not in _KINDS:
         hint = nearest(str(kind), _KINDS)
         raise ConfigError(f'source.kind: {kind!r} is not "files", "dstream" or "kafka".{hint}')
