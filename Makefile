@@ -10,7 +10,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 # Modules are compiled on first use instead, which makes TensorFlow's later imports three times as fast.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint bench chaos soak constraints java clean
+.PHONY: demo test check lint bench chaos soak large-file constraints java clean
 .DEFAULT_GOAL := demo
 
 demo: $(VENV)/installed | java
@@ -35,6 +35,9 @@ chaos: $(VENV)/dev-installed | java
 
 soak: $(VENV)/dev-installed | java
 	$(BIN)/python -m tests.campaigns.soak $(SOAK_FLAGS)
+
+large-file: $(VENV)/dev-installed | java
+	$(BIN)/python -m tests.campaigns.large_file
 
 constraints:
 	$(call create,$(VENV),--clear)

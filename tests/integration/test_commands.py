@@ -14,7 +14,18 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from tests.integration.harness import REPOSITORY, Job, are_gone, drop, id_csv, nodes_under, scrape, store_at, tallies
+from tests.integration.harness import (
+    REPOSITORY,
+    Job,
+    Run,
+    are_gone,
+    drop,
+    id_csv,
+    nodes_under,
+    scrape,
+    store_at,
+    tallies,
+)
 from tests.support import wait_until
 
 
@@ -184,3 +195,11 @@ def test_unusable_input_exits_2_with_the_columns(tmp_path):
         drop(job.drops, "a.csv", id_csv(range(5)))
 
         assert "wanted late; found id, y" in job.run("train", "--until-idle", expect=2)
+
+
+def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
+    output = Run([sys.executable, "-m", "streamfit", "demo"], tmp_path).finish()
+
+    assert "Trained on 327,346 flights; 9,430 had no arrival time" in output
+    assert float(re.search(r"Progressive AUC: (\S+)", output)[1]) > 0.68
+    assert {"job.toml", "model.py", "late.keras"} <= {each.name for each in (tmp_path / "streamfit-demo").iterdir()}

@@ -7,7 +7,7 @@ import pytest
 from streamfit.checkpoints import repairs, signals
 from streamfit.checkpoints.manifest import NOTHING, DamagedCommit, Rows
 from streamfit.checkpoints.store import Store
-from streamfit.errors import Superseded
+from streamfit.errors import ConfigError, Superseded
 from tests.unit.checkpoints.support import Watched, assert_tidy, fail, model_at, settings, train, writer_of
 
 STEPS = {
@@ -149,6 +149,12 @@ class TestStore:
 
         assert (after.kind, after.parts, after.rows) == ("adoption", before.parts, before.rows)
         assert (after.position.generation, after.position.batch, root.names("spark")) == (1, None, [])
+
+    def test_a_newer_format_is_refused_by_its_number(self, root):
+        root.create("commits/000000000001.json", b'{"format_version": 99}')
+
+        with pytest.raises(ConfigError, match=r"format version 99, .* Upgrade streamfit"):
+            Store(root).head()
 
     def test_a_request_to_stop_reaches_one_run_only(self, root):
         store = Store(root)

@@ -1,0 +1,116 @@
+"""What is saved is all that training depends on, and graphs are traced a few times only."""
+
+from functools import partial
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from streamfit import ConfigError
+from tests import models
+from tests.learning.harness import Job, cut
+from tests.learning.reference import built, rows
+
+
+def with_rate(rate):
+    model = models.network()
+    model.optimizer.learning_rate = rate
+    return model
+
+
+@pytest.mark.parametrize(("workers", "sync_every"), [(2, 1), (2, 3)])
+def test_a_new_model_that_loads_the_state_goes_on_bit_for_bit(nodes, workers, sync_every):
+    def start():
+        builder = partial(models.network, dropout=0.3)
+        return Job(nodes(workers), builder, rows(1), sync_every=sync_every, deterministic=True)
+
+    straight = start()
+    straight.train(rows(50, seed=1))
+    halfway = straight.state()
+    expected = straight.train(rows(50, seed=2)), straight.state()
+
+    resumed = start()
+    resumed.load(halfway)
+
+    assert (resumed.train(rows(50, seed=2), splits=[50]), resumed.state()) == expected
+    assert expected[1] != halfway
+
+
+def test_batches_of_1_to_300_rows_share_one_trace(nodes):
+    data = rows(300)
+    job = Job(nodes(1), models.network, data, batch_size=64)
+
+    trained = sum(job.train(cut(data, 0, count))["trained"] for count in range(1, 301))
+
+    assert trained == 300 * 301 // 2
+    assert job.ask(lambda learner: learner.traces) == 1
+
+
+def test_xla_gives_the_same_update_and_its_trial_leaves_no_mark(nodes):
+    data = rows(21)
+    job = Job(nodes(1), models.network, data)
+    start = job.state()
+
+    job.try_xla(data)
+    assert job.state() == start
+
+    job.train(data, xla=True)
+    compiled = job.state()
+    job.load(start)
+    job.train(data)
+    for found, wanted in zip(compiled.weights, job.state().weights, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_a_learning_rate_that_was_edited_in_the_builder_beats_the_saved_one(nodes):
+    saved = Job(nodes(1), partial(with_rate, 0.5), rows(1)).state()
+    job = Job(nodes(1), partial(with_rate, 0.25), rows(1))
+
+    job.load(saved)
+
+    assert job.ask(lambda learner: float(learner.model.optimizer.learning_rate)) == 0.25
+
+
+def test_randomness_that_no_checkpoint_can_hold_is_refused_in_deterministic_mode(nodes):
+    def noisy():
+        x = keras.Input((3,), name="x")
+        shaken = keras.layers.Lambda(lambda each: each + tf.random.normal(tf.shape(each)))(x)
+        model = keras.Model(x, keras.layers.Dense(1)(shaken))
+        model.compile("sgd", "mse")
+        return model
+
+    with pytest.raises(ConfigError, match="SeedGenerator"):
+        Job(nodes(1), noisy, rows(1), deterministic=True).train(rows(4))
+
+
+def by_word(words, width=1):
+    word = keras.Input((), dtype="string", name="word")
+    ids = keras.layers.StringLookup(vocabulary=words, name="words")(word)
+    model = keras.Model(word, keras.layers.Embedding(3, width)(ids))
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_a_warm_start_takes_only_a_file_with_the_builders_shapes_and_vocabulary(nodes, tmp_path):
+    def warm_start(content):
+        job.nodes.everywhere("put_blobs", blobs={"warm_start": content})
+        job.nodes.everywhere("warm_start")
+
+    def saved(*arguments):
+        model = built(partial(by_word, *arguments), seed=7)
+        model.save(tmp_path / "earlier.keras")
+        return model, (tmp_path / "earlier.keras").read_bytes()
+
+    job = Job(nodes(1), partial(by_word, ["red", "blue"]), rows(1))
+    for content, message in [
+        (saved(["blue", "red"])[1], "another vocabulary"),
+        (saved(["red", "blue"], 2)[1], r"\[3, 2\] in the file, \[3, 1\] in the builder's"),
+        (saved(["red", "blue"])[1][:-100], "not a whole Keras 3 model file"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            warm_start(content)
+
+    model, content = saved(["red", "blue"])
+    warm_start(content)
+    np.testing.assert_array_equal(job.state().weights[0], model.get_weights()[0])

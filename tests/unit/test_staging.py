@@ -1,0 +1,63 @@
+"""From dealt rows to each node's steps, without TensorFlow."""
+
+import random
+
+import pyarrow as pa
+import pytest
+
+from streamfit.learning.schedule import Schedule, first_row_of
+from streamfit.node.rows import RowQueue
+from streamfit.node.staging import Staging
+from streamfit_connectors.records.contract import Column
+
+
+def numbers(*values):
+    return pa.record_batch({"n": pa.array(values, pa.int64())})
+
+
+@pytest.mark.parametrize("memory", [0, 20, 1 << 20])
+def test_only_the_attempt_that_sealed_first_counts_whether_or_not_rows_spill(tmp_path, memory):
+    staging = Staging(tmp_path)
+    staging.open("now", memory)
+    staging.put_rows([numbers(1)], "now", (0,), attempt=7)
+    staging.put_rows([numbers(1, 2), numbers(3)], "now", (0,), attempt=8)
+    staging.seal("now", [{"key": [0], "attempt": 8}])
+    staging.put_rows([numbers(2, 3)], "now", (0,), attempt=7)
+    staging.seal("now", [{"key": [0], "attempt": 7}])
+
+    (seal,) = staging.sealed("now", known=0, wait=0)["seals"]
+    queue = RowQueue([Column("n", "int64")])
+    queue.add(staging.rows((0,), seal["attempt"]))
+
+    assert [queue.take(count)[0].tolist() for count in (1, 2)] == [[1], [2, 3]]
+    with pytest.raises(LookupError):
+        queue.take(1)
+
+
+def test_a_task_of_an_abandoned_attempt_adds_nothing(tmp_path):
+    staging = Staging(tmp_path)
+    staging.open("now", 0)
+
+    with pytest.raises(KeyError, match="is over"):
+        staging.put_rows([numbers(1)], "before", (0,), attempt=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_nodes_steps_add_up_to_the_same_minibatches_for_any_number_of_workers(seed):
+    draw = random.Random(seed)
+    workers, size = draw.randint(1, 5), draw.randint(5, 12)
+    splits = [(draw.choice([0, 1, 2, 7, 40]), draw.randrange(workers)) for _ in range(6)]
+    total = sum(rows for rows, _ in splits)
+    minibatches = [[] for _ in range(0, total, size)]
+    for rank in range(workers):
+        schedule, mine, start, steps = Schedule(rank, workers, size), [], 0, []
+        for number, (rows, rotation) in enumerate(splits, 1):
+            schedule.add(rows, rotation)
+            mine += range(start + first_row_of(rank, rotation, workers), start + rows, workers)
+            start += rows
+            while len(table := schedule.take(3, final=number == len(splits))):
+                steps += table[:, 1].tolist()
+        for minibatch, count in zip(minibatches, steps, strict=True):
+            minibatch += [mine.pop(0) for _ in range(count)]
+
+    assert list(map(sorted, minibatches)) == [list(range(at, min(at + size, total))) for at in range(0, total, size)]
