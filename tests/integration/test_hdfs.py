@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from streamfit.checkpoints.store import Store
-from streamfit.driver.feeds import files
+from streamfit.driver.feeds import contents, files
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
@@ -32,7 +32,7 @@ def put(home, name, content):
 def test_a_job_lives_on_hdfs_from_its_drops_to_its_export(make_trainer, home, store, tmp_path, monkeypatch):
     import keras
 
-    monkeypatch.setattr(files, "WHOLE_FILE_BYTES", 3000)
+    monkeypatch.setattr(contents, "WHOLE_FILE_BYTES", 3000)
     monkeypatch.setattr(files, "SPLIT_BYTES", 4000)
     put(home, "small [1] 100%.csv", id_csv(range(10)) + "x,0\n")
     put(home, "large.csv", "\ufeff" + id_csv(range(10, 2000)).replace("\n", "\r\n") + "y,0")

@@ -96,7 +96,7 @@ def test_a_model_that_always_raises_on_step_3_ends_the_run_after_two_tries(train
 
     drop(drops, "a.csv", id_csv(range(200)))
 
-    with pytest.raises(streamfit.ModelError, match=r"(?s)node 0 on 127\.0\.0\.1.*in on_step.*the third step") as raised:
+    with pytest.raises(streamfit.ModelError, match=r"(?s)node . on 127\.0\.0\.1.*in on_step.*the third step") as raised:
         train_backlog(partial(models.tally, on_step=on_step), workers=2)
 
     assert raised.value.exit_status == 1

@@ -49,12 +49,14 @@ def either(condition: Any, then: Callable[[], object], otherwise: Callable[[], o
     tf.cond(condition, branch(then), branch(otherwise))
 
 
-def written_by(action: Callable[[], object], variables: Sequence[keras.Variable]) -> list[keras.Variable]:
-    """Found by tracing, so that a frozen backbone is not copied and checked at every step."""
+def written_by(action: Callable[[], object], model: keras.Model) -> list[keras.Variable]:
+    """The non-trainable weights that change. Tracing finds them, so a frozen backbone is not copied at every step."""
+    variables = model.non_trainable_weights
     written: list[keras.Variable] = []
 
     def probe() -> None:
-        with keras.StatelessScope() as scope:
+        # In this scope, Keras's regularisers see only the weights that it was given.
+        with keras.StatelessScope([(each, each.value) for each in model.trainable_weights]) as scope:
             action()
         written[:] = [variable for variable in variables if scope.get_current_value(variable) is not None]
 

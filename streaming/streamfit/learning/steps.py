@@ -47,8 +47,7 @@ class Steps:
         self._weights = model.trainable_weights
         self._own = has_own_step(model)
         self.dtype = tf.float64 if any(each.dtype == "float64" for each in model.weights) else tf.float32
-        statistics = model.non_trainable_weights
-        self.statistics = statistics if self._own else written_by(lambda: self._score(sample), statistics)
+        self.statistics = model.non_trainable_weights if self._own else written_by(lambda: self._score(sample), model)
         """The non-trainable weights that training changes, such as batch norm's."""
         self._scratch = [*self.statistics, *model.metrics_variables]
         self._learned = [*self._weights, *model.optimizer.variables]

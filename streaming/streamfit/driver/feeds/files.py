@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.driver.feeds.contents import contents, local_tasks
 from streamfit.driver.feeds.decoding import DecodedBatch, Decoding
 from streamfit.driver.feeds.frames import for_each_partition
 from streamfit.errors import ClusterError
 from streamfit.tasks import files
 from streamfit.tasks.dealing import Key, Seal, Table
-from streamfit.tasks.files import FileSplit, Opener
+from streamfit.tasks.files import FileSplit
 from streamfit.tasks.frames import DECODED, spark_schema
 from streamfit_connectors.filesystems.contract import Folder
-from streamfit_connectors.filesystems.locations import without_globs
 from streamfit_connectors.records.contract import Cause, Column, Reject
 from streamfit_connectors.records.names import find_column
 
@@ -23,10 +23,6 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 SPLIT_BYTES = 16 << 20
-WHOLE_FILE_BYTES = 32 << 20
-"""A Hadoop file up to this size reaches Python in one piece, and a larger one as a stream."""
-_SMALLEST_TASK_BYTES = 1 << 20
-_TASK_BYTES = 8 << 20
 LOST = Reject(None, Cause.LOST_FILE, "the file was removed after Spark had listed it, and before it was trained")
 
 
@@ -83,53 +79,19 @@ class FileBatch(DecodedBatch):
         if not self._splits:
             return
         if self._splits[0].local_path:
-            tasks = self._tasks()
+            tasks = local_tasks(self._spark, self._splits)
             action = partial(files.deal_files, files.open_tasks, decoder, table)
             self._spark.sparkContext.parallelize(tasks, len(tasks)).foreachPartition(action)
         else:
-            for frame, opener in self._contents():
+            for frame, opener in contents(self._spark, self._splits):
                 for_each_partition(frame, partial(files.deal_files, opener, decoder, table))
 
     def _decoded(self, columns: Sequence[Column], table: Table | None) -> list[DataFrame]:
         schema = spark_schema(columns, place="long")
         return [
             frame.mapInArrow(partial(files.for_transform, opener, self._decoding.decoder, columns, table), schema)
-            for frame, opener in self._contents()
+            for frame, opener in contents(self._spark, self._splits)
         ]
-
-    def _tasks(self) -> list[list[FileSplit]]:
-        total = sum(split.span[1] - split.span[0] for split in self._splits)
-        slots = self._spark.sparkContext.defaultParallelism
-        return files.pack(self._splits, min(max(-(-total // slots), _SMALLEST_TASK_BYTES), _TASK_BYTES))
-
-    def _contents(self) -> Iterator[tuple[DataFrame, Opener]]:
-        if self._splits and self._splits[0].local_path:
-            tasks = self._tasks()
-            yield self._spark.range(0, len(tasks), 1, len(tasks)), partial(files.open_numbered_tasks, tasks)
-            return
-        plan: dict[str, list[FileSplit]] = {}
-        for split in self._splits:
-            plan.setdefault(split.name, []).append(split)
-        if small := [without_globs(uri) for uri, splits in plan.items() if splits[0].size <= WHOLE_FILE_BYTES]:
-            whole = self._spark.read.format("binaryFile").option("recursiveFileLookup", "true").load(small)
-            yield whole.select("path", "content"), partial(files.open_whole, plan)
-        large: dict[str, list[str]] = {}
-        for uri in (uri for uri, splits in plan.items() if splits[0].size > WHOLE_FILE_BYTES):
-            large.setdefault(uri.rpartition("/")[2].rpartition(".")[2], []).append(uri)
-        for extension, uris in large.items():
-            yield self._as_raw_lines(uris, extension), partial(files.open_spooled, plan)
-
-    def _as_raw_lines(self, uris: list[str], extension: str) -> DataFrame:
-        """Each file is one task, cut only at line feeds, and not decompressed whatever its name."""
-        session = self._spark.newSession()
-        for key in ("maxPartitionBytes", "openCostInBytes"):
-            session.conf.set(f"spark.sql.files.{key}", str(1 << 50))
-        options = {"lineSep": "\n", "recursiveFileLookup": "true"}
-        if extension in ("gz", "bz2", "deflate", "lz4", "snappy", "zst"):
-            options["io.compression.codecs"] = "org.apache.hadoop.io.compress.PassthroughCodec"
-            options["io.compress.passthrough.extension"] = f".{extension}"
-        lines = session.read.options(**options).text(list(map(without_globs, uris)))
-        return lines.selectExpr("cast(value as binary) as line", "_metadata.file_path as path")
 
     def require_complete(self, seals: Mapping[Key, Seal]) -> None:
         for split in () if self._decoding.transform else self._splits:
