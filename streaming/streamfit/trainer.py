@@ -18,6 +18,7 @@ from streamfit.driver.feeds.choice import Attachment
 from streamfit.driver.service import Service
 from streamfit.driver.state import ServiceState
 from streamfit.errors import CheckpointError, ConfigError
+from streamfit.metrics.collector import StateCollector
 from streamfit.metrics.server import MetricsServer
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 
@@ -44,7 +45,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         keywords = {"label": label, "checkpoint": os.fspath(checkpoint), "workers": workers, **settings}
-        self._set_up(spark, capture(build), settings_from_keywords(keywords))
+        self._set_up(spark, capture(build, "build"), settings_from_keywords(keywords))
 
     @classmethod
     def _of_job(cls, spark: SparkSession, builder: Code, settings: Settings) -> Self:
@@ -104,7 +105,7 @@ class Trainer:
         if isinstance(source.transform, str):
             transform = load_in_driver(locate(source.transform, folder, "source.transform"))
             source = source.model_copy(update={"transform": transform})
-        self._metrics = self._metrics or MetricsServer(self._settings.metrics, self._state)
+        self._metrics = self._metrics or MetricsServer(self._settings.metrics, StateCollector(self._state))
         self._attached = True
         try:
             self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic))

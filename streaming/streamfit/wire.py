@@ -1,7 +1,7 @@
 """Arrow Flight between the driver, the tasks and the nodes. Every call carries the run's token.
 
-Arguments are pickled, and are read only after the token has been checked. Replies are JSON, so a caller never
-unpickles what a peer sends.
+Arguments are pickled, and are read only after the token has been checked. Replies are JSON or plain bytes, so a
+caller unpickles nothing that a peer has not sealed.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from pyarrow import flight
 _HEADER = "x-streamfit-token"
 _BLOB = pa.schema([("bytes", pa.binary())])
 _BLOB_CHUNK = 16 << 20
+_SEAL_BYTES = 32
 
 WireError = (pa.ArrowException, OSError)
 Handlers = Mapping[str, Callable[..., Any]]
@@ -45,11 +46,11 @@ class _TokenCheck(flight.ServerMiddlewareFactory):
 
 
 class Server(flight.FlightServerBase):
-    """Serves from the moment that it is made, on a free port."""
+    """Serves from the moment that it is made."""
 
-    def __init__(self, host: str, token: str, handlers: Handlers) -> None:
+    def __init__(self, host: str, token: str, handlers: Handlers, port: int = 0) -> None:
         self._handlers = handlers
-        super().__init__(f"grpc://{host_and_port(host, 0)}", middleware={"token": _TokenCheck(token)})
+        super().__init__(f"grpc://{host_and_port(host, port)}", middleware={"token": _TokenCheck(token)})
 
     def do_action(self, context: Any, action: Any) -> list[bytes]:
         return [json.dumps(self._handlers[action.type](**pickle.loads(action.body))).encode()]
@@ -93,6 +94,21 @@ class Client:
 
     def _options(self, timeout: float) -> Any:
         return flight.FlightCallOptions(timeout=timeout, headers=[(_HEADER.encode(), self.peer.token.encode())])
+
+
+def sealed(value: Any, key: bytes) -> bytes:
+    """For a reply that must be pickled. `key` is not the token, which a caller shows to whoever holds the port."""
+    from pyspark import cloudpickle
+
+    data = cloudpickle.dumps(value)
+    return hmac.digest(key, data, "sha256") + data
+
+
+def unsealed(reply: bytes, key: bytes) -> Any:
+    data = memoryview(reply)[_SEAL_BYTES:]
+    if not hmac.compare_digest(reply[:_SEAL_BYTES], hmac.digest(key, data, "sha256")):
+        raise ConnectionError("The reply is not from a node of this run.")
+    return pickle.loads(data)
 
 
 def to_batches(data: bytes) -> Iterator[pa.RecordBatch]:

@@ -67,7 +67,8 @@ def test_one_pass_over_fashion_mnist_on_two_gpu_executors_exports_a_good_model(s
         assert job.status()["rows"] == {"read": 60_000, "trained": 60_000, "rejected": 0, "skipped": 0}
 
     pixels, labels = fashion.load("t10k")
-    scores = tf.saved_model.load(str(tmp_path / "saved")).serve(pixels.astype("float32"))
+    saved = tf.saved_model.load(str(tmp_path / "saved"))
+    scores = saved.serve(pixels.astype("float32"))
     assert np.mean(np.argmax(scores, axis=1) == labels) >= 0.80
 
 

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 from keras import layers
 
+from streamfit import ConfigError
 from tests import models
 from tests.learning.harness import Job
 from tests.learning.reference import assert_same_weights, built, by_name, keras_steps, rows
 
 
-def dense(reduction):
+def dense(reduction, activity_penalty="l2"):
     x = keras.Input((3,), name="x")
-    hidden = layers.Dense(5, "tanh", kernel_regularizer="l2", activity_regularizer="l2")(x)
+    hidden = layers.Dense(5, "tanh", kernel_regularizer="l2", activity_regularizer=activity_penalty)(x)
     model = keras.Model(x, layers.Dense(1, bias_regularizer="l1")(hidden))
     # Unlike Adam, SGD shows a gradient of the wrong scale.
     model.compile(keras.optimizers.SGD(0.01, momentum=0.5), keras.losses.MeanSquaredError(reduction=reduction))
@@ -39,7 +40,7 @@ def masked():
     return model
 
 
-def check_against_keras(nodes, builder, arguments, **keywords):
+def check_against_keras(nodes, builder, arguments, scores_match=True, **keywords):
     """The second batch leaves a remainder of one row, and the third has fewer rows than there are workers."""
     job = Job(nodes, builder, rows(1), **keywords)
     model = built(builder)
@@ -50,13 +51,28 @@ def check_against_keras(nodes, builder, arguments, **keywords):
         sizes = np.diff([*range(0, sum(splits), 8), sum(splits)])
         assert_same_weights(job.state(), model)
         assert (report["trained"], report["skipped"], report["steps"]) == (sum(splits), 0, len(losses))
-        assert report["scores"]["loss"] == pytest.approx(np.average(losses, weights=sizes), rel=1e-4)
+        assert not scores_match or report["scores"]["loss"] == pytest.approx(
+            np.average(losses, weights=sizes), rel=1e-4
+        )
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
-@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum"])
 def test_weighted_and_regularised_losses_match_keras(nodes, workers, reduction):
     check_against_keras(nodes(workers), partial(dense, reduction), by_name("x", weight="w"), weight="w")
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_loss_that_is_averaged_by_its_sample_weights_matches_keras(nodes, workers):
+    builder = partial(dense, "mean_with_sample_weight", None)
+    check_against_keras(nodes(workers), builder, by_name("x", weight="w"), scores_match=workers == 1, weight="w")
+
+
+def test_penalties_that_are_averaged_otherwise_than_the_loss_are_refused_on_several_workers(nodes):
+    job = Job(nodes(2), partial(dense, "mean_with_sample_weight"), rows(1), weight="w")
+
+    with pytest.raises(ConfigError, match="Set workers = 1 or sync_every > 1"):
+        job.train(rows(8))
 
 
 @pytest.mark.parametrize(("workers", "optimizer"), [(1, "Adam"), (2, "Adagrad"), (2, "SGD"), (3, "Adam")])

@@ -50,7 +50,7 @@ class OwnStep(keras.Sequential):
     """Climbs the gradient, which no bypass of `train_step` would."""
 
     def train_step(self, data):
-        x, y = data
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
         with tf.GradientTape() as tape:
             loss = self.compute_loss(x, y, self(x))
         self.optimizer.apply([-each for each in tape.gradient(loss, self.trainable_weights)], self.trainable_weights)
@@ -88,7 +88,8 @@ def test_a_subclassed_model_takes_strings_and_vectors_by_name_and_exports(nodes,
     assert report["scores"]["worst_error"] == pytest.approx(np.mean([s["worst_error"] for s in steps]), rel=1e-4)
     export(job.builder, job.settings.model, job.fields, job.fingerprint, job.state().parts, tmp_path / "saved")
     inputs = {name: tensor(shaped[name]) for name in ("x", "word")}
-    np.testing.assert_allclose(tf.saved_model.load(str(tmp_path / "saved")).serve(inputs), model(inputs), atol=1e-5)
+    saved = tf.saved_model.load(str(tmp_path / "saved"))
+    np.testing.assert_allclose(saved.serve(inputs), model(inputs), atol=1e-5)
 
 
 def test_labels_are_matched_with_outputs_by_name(nodes):

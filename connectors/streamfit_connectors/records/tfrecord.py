@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from itertools import chain
 from typing import Any, BinaryIO
@@ -49,6 +49,14 @@ class TfRecordFormat:
         return parse_messages(values, columns, self._options, _parse)
 
     def _records(self, file: BinaryIO) -> Iterator[Parsed]:
+        for data in self.payloads(file):
+            try:
+                yield Parsed(data) if isinstance(data, BadInput) else Parsed(_parse(data), len(data))
+            except BadInput as error:
+                yield Parsed(error)
+
+    def payloads(self, file: BinaryIO) -> Iterator[bytes | BadInput]:
+        """Each record's bytes, or what is wrong with it. Damage that hides the next record is raised."""
         stream = _Stream(self._blocks(file))
         limit = self._options.max_record_bytes
         while header := stream.read(_HEADER_BYTES):
@@ -62,14 +70,12 @@ class TfRecordFormat:
             data = stream.read(size, keep=size <= limit)
             if len(checksum := stream.read(_CRC_BYTES)) < _CRC_BYTES:
                 raise _cut_off()
-            try:
-                if size > limit:
-                    raise BadInput(Cause.TOO_LARGE, too_large(limit))
-                if files.masked_crc(data) != checksum:
-                    raise BadInput(Cause.MALFORMED, "the record fails its checksum")
-                yield Parsed(_parse(data), size)
-            except BadInput as error:
-                yield Parsed(error)
+            if size > limit:
+                yield BadInput(Cause.TOO_LARGE, too_large(limit))
+            elif files.masked_crc(data) != checksum:
+                yield BadInput(Cause.MALFORMED, "the record fails its checksum")
+            else:
+                yield data
 
     def _blocks(self, file: BinaryIO) -> Iterator[bytes]:
         head = files.read_at(file, 0, _HEADER_BYTES)
@@ -115,7 +121,7 @@ def _cut_off() -> BadInput:
 def _parse(data: bytes) -> Record:
     """A feature with one value becomes a scalar, and one with none is missing."""
     try:
-        features = _example_parser()(data).features.feature
+        features = example_class().FromString(data).features.feature
     except DecodeError:
         raise BadInput(Cause.MALFORMED, "the record is not a tf.train.Example") from None
     record: dict[str, Any] = {}
@@ -148,7 +154,7 @@ def _as_text(value: Any) -> Any:
 
 
 @cache
-def _example_parser() -> Callable[[bytes], Any]:
+def example_class() -> Any:
     """The messages of `tf.train.Example`, in a pool of their own so as not to clash with TensorFlow's."""
     field = descriptor_pb2.FieldDescriptorProto
     one = partial(field, label=field.LABEL_OPTIONAL, type=field.TYPE_MESSAGE)
@@ -169,4 +175,4 @@ def _example_parser() -> Callable[[bytes], Any]:
     file.message_type.add(name="Example", field=[one(name="features", number=1, type_name="Features")])
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example")).FromString
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

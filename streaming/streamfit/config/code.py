@@ -7,6 +7,7 @@ import hashlib
 import importlib
 import importlib.util
 import inspect
+import io
 import pickle
 import sys
 import sysconfig
@@ -15,6 +16,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from streamfit.config.validation import nearest
@@ -134,18 +136,30 @@ def _locate(reference: str, folder: Path, key: str) -> Code:
     return InModule(Sources(), place, function)
 
 
-def capture(function: Function) -> Code:
-    """Ships a callable, with its source files unless they are installed."""
-    from pyspark import cloudpickle
+def pickle_for_nodes(value: Any, name: str) -> bytes:
+    """A node is outside Spark's tasks, so a broadcast variable goes with its value."""
+    from pyspark import Broadcast, cloudpickle
 
-    if not callable(function) or hasattr(function, "compile"):
-        raise ConfigError("`build` must be a function that returns a compiled Keras model, not the model.")
+    class Pickler(cloudpickle.CloudPickler):
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, Broadcast):
+                return SimpleNamespace, (), {"value": each.value}
+            return super().reducer_override(each)
+
     try:
-        data = cloudpickle.dumps(function)
+        Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
         raise ConfigError(
-            f"`build` cannot be sent to the executors: {error}. It must not refer to Spark or to a live model."
+            f"`{name}` cannot be sent to the executors: {error}. It must not refer to Spark or to a live model."
         ) from error
+    return file.getvalue()
+
+
+def capture(function: Function, name: str) -> Code:
+    """Ships a callable, with its source files unless they are installed."""
+    if not callable(function) or hasattr(function, "compile"):
+        raise ConfigError(f"`{name}` must be a function, not a {type(function).__name__}.")
+    data = pickle_for_nodes(function, name)
     module = inspect.getmodule(getattr(function, "func", function))
     file = Path(getattr(module, "__file__", None) or "").absolute()
     installed = any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib"))

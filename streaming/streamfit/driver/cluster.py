@@ -58,10 +58,25 @@ class Cluster:
             threading.Thread(target=self._keep_lease, args=(node,), name="streamfit-lease", daemon=True).start()
 
     @classmethod
-    def launch(cls, context: SparkContext, program: str, settings: ClusterSettings, halt: Halt) -> Cluster:
+    def launch(
+        cls,
+        context: SparkContext,
+        program: str,
+        settings: ClusterSettings,
+        halt: Halt,
+        *,
+        echoes: bool = False,
+        beside_driver: Sequence[str] = (),
+    ) -> Cluster:
+        """`beside_driver` has an address of this host for each further node to start here. Those come first."""
+        from streamfit.tasks.launch import Launch
+
         await_slots(context, settings.workers, settings.start_timeout, halt)
         token = secrets.token_urlsafe(32)
-        reports = _run_launch_job(context, program, token, settings, halt)
+        cores = int(context.getConf().get("spark.executor.cores") or 0) or None
+        launch = Launch(program, token, settings.address, settings.start_timeout, settings.threads, cores, echoes)
+        reports = _run_launch_job(context, launch, settings, halt)
+        reports[:0] = [launch.here(host, [], len(beside_driver)) for host in beside_driver]
         started = [Node(rank, report, token) for rank, report in enumerate(reports) if "error" not in report]
         cluster = cls(started, settings, halt) if started else None
         try:
@@ -115,6 +130,11 @@ class Cluster:
             failed = kind in (ModelError, ClusterError)
             raise kind(f"In `{name}`, {node} failed: {error['message']}" if failed else error["message"])
         return reply["result"]
+
+    def begin(self, node: Node, name: str, /, **arguments: Any) -> None:
+        """Starts a method of the node's program, and does not wait for it."""
+        request = {"number": next(self._numbers), "name": name, "arguments": arguments}
+        self.poll(node, "command", request, lambda _: True, "start_timeout")
 
     def poll(self, node: Node, call: str, request: dict[str, Any], done: Callable[[Any], bool], setting: str) -> Any:
         """Repeats a call until it is done. A changed reply counts as progress."""
@@ -186,19 +206,8 @@ class Cluster:
 
 
 def _run_launch_job(
-    context: SparkContext, program: str, token: str, settings: ClusterSettings, halt: Halt
+    context: SparkContext, launch: Callable[..., Any], settings: ClusterSettings, halt: Halt
 ) -> list[dict[str, Any]]:
-    from streamfit.tasks.launch import Launch
-
-    cores = context.getConf().get("spark.executor.cores")
-    launch = Launch(
-        program,
-        token,
-        settings.address,
-        settings.start_timeout,
-        settings.threads,
-        int(cores) if cores else None,
-    )
     deadline = time.monotonic() + settings.start_timeout
     try:
         with cancellable(context, "start the nodes", lambda: time.monotonic() > deadline or halt.asked.is_set()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,12 +23,9 @@ def await_slots(context: SparkContext, workers: int, timeout: float, halt: Halt)
             "Dynamic allocation would take away the executors that hold the model. "
             "Set spark.dynamicAllocation.enabled=false."
         )
-    assert context._jsc is not None
-    scheduler: Any = context._jsc.sc()
-    profile = scheduler.resourceProfileManager().defaultResourceProfile()
-    local = scheduler.isLocal()
+    local = re.match(r"local($|\[)", str(context.master))
     deadline = time.monotonic() + (0 if local else timeout)
-    while (slots := scheduler.maxNumConcurrentTasks(profile)) < workers:
+    while (slots := count_slots(context)) < workers:
         if time.monotonic() >= deadline:
             waited = "" if local else f" after {spell_duration(timeout)} (`start_timeout`)"
             gpus = " A slot needs a GPU as well as a core." if conf.get("spark.task.resource.gpu.amount") else ""
@@ -37,6 +35,12 @@ def await_slots(context: SparkContext, workers: int, timeout: float, halt: Halt)
                 f"{gpus} Lower `workers`, or {remedy}."
             )
         halt.sleep(0.2)
+
+
+def count_slots(context: SparkContext) -> int:
+    assert context._jsc is not None
+    scheduler: Any = context._jsc.sc()
+    return scheduler.maxNumConcurrentTasks(scheduler.resourceProfileManager().defaultResourceProfile())
 
 
 class TooFewSlots(ConfigError):

@@ -106,7 +106,11 @@ class _Found:
 
 def _declared(name: str, tensor: Any, count: int, found: _Found) -> Column:
     shape = tuple(tensor.shape[1:])
-    if count == 1 and (found.settings.inputs or (_UNNAMED.fullmatch(name) and not found.get(name))):
+    unnamed = _UNNAMED.fullmatch(name) and not found.get(name)
+    pictures = [each for each in found.features if (field := found.get(each)) and field.dtype == "binary"]
+    if count == 1 and unnamed and len(shape) > 1 and len(pictures) == 1:
+        column = Column(pictures[0], tensor.dtype, ())
+    elif count == 1 and (found.settings.inputs or unnamed):
         column = found.joined(name, tensor.dtype)
         if column.parts and None not in shape and math.prod(shape) != column.size:
             raise InputError(

@@ -95,7 +95,8 @@ class Loop:
 
         def choose(columns: Columns, *rest: Any) -> Any:
             def usual() -> Any:
-                return compiled([tf.ensure_shape(each, [self.usual_rows, *each.shape[1:]]) for each in columns], *rest)
+                # After `ensure_shape`, the graph optimizer would take this branch's condition to be always true.
+                return compiled([tf.reshape(each, [self.usual_rows, *each.shape[1:]]) for each in columns], *rest)
 
             return tf.cond(tf.shape(columns[0])[0] == self.usual_rows, usual, lambda: plain(columns, *rest))
 

@@ -46,6 +46,7 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: S
         loss, reported = Loss(objective, None), _times(1 / share.fraction, objective)
     elif (mass := _mass(kind, predicted, weight)) is not None:
         reported = total()
+        _refuse_activity_penalties(model)
         mass *= share.fraction / tf.cast(rows, tf.float32)
         loss = Loss(_times(mass, reported), mass)
     else:
@@ -67,6 +68,15 @@ def reduction(model: keras.Model) -> str:
             "gradients. Give them one reduction, or set workers = 1 or sync_every > 1."
         )
     return kinds.pop() if kinds else "mean"
+
+
+def _refuse_activity_penalties(model: keras.Model) -> None:
+    with _weight_penalties(model, None):
+        if model.losses:
+            raise ConfigError(
+                "The loss is averaged by a mask or by sample weights, and the model's added losses by rows, so "
+                "several workers cannot combine their gradients. Set workers = 1 or sync_every > 1."
+            )
 
 
 def _mass(kind: str, predicted: Any, weight: Any) -> Any:

@@ -7,11 +7,10 @@ import logging
 import socket
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.registry import Collector
 
 from streamfit.config.settings import MetricsSettings
-from streamfit.driver.state import ServiceState
 from streamfit.errors import ConfigError
-from streamfit.metrics.collector import StateCollector
 from streamfit.wire import host_and_port
 
 log = logging.getLogger("streamfit")
@@ -19,9 +18,9 @@ USUAL_PORT = 9464
 
 
 class MetricsServer:
-    def __init__(self, settings: MetricsSettings, state: ServiceState) -> None:
+    def __init__(self, settings: MetricsSettings, collector: Collector) -> None:
         registry = CollectorRegistry()
-        registry.register(StateCollector(state))
+        registry.register(collector)
         ProcessCollector(registry=registry)
         port = USUAL_PORT if settings.port is None else settings.port
         try:

@@ -19,6 +19,10 @@ class Orders:
     executor_pid: int | None
     first_lease: float
     threads: int
+    spark_files: str = ""
+    """Where the executor keeps what `--files` shipped."""
+    echo: int | None = None
+    """A file descriptor that the log is copied to."""
 
     def write(self, folder: Path) -> None:
         (folder / "orders.json").write_text(json.dumps(asdict(self)))
@@ -38,12 +42,3 @@ def announced_port(folder: Path, process: str) -> int | None:
         return int((folder / f"{process}.port").read_text())
     except FileNotFoundError:
         return None
-
-
-def log_tail(folder: Path, size: int = 3000) -> str:
-    try:
-        with (folder / "node.log").open("rb") as log:
-            log.seek(max(log.seek(0, 2) - size, 0))
-            return log.read().decode(errors="replace").strip()
-    except OSError:
-        return ""

@@ -34,19 +34,20 @@ class Runner:
         self.staging = Staging(folder)
         self.blobs: dict[str, bytes] = {}
         """Large arguments and results, which travel apart from their command."""
+        self.handlers: dict[str, Any] = {
+            "command": self._command,
+            "put_blob": self._put_blob,
+            "take_blob": lambda name: self.blobs.pop(name),
+            **self.staging.handlers(),
+        }
+        """Calls that are answered on other threads, even during a command. A program may add its own."""
         self._program: Any = None
         self._queue: queue.SimpleQueue[tuple[str, dict[str, Any], Future[Any]]] = queue.SimpleQueue()
         self._latest: tuple[int, Future[Any]] = (0, Future())
         self._lock = threading.Lock()
 
     def serve(self) -> None:
-        handlers: dict[str, Any] = {
-            "command": self._command,
-            "put_blob": self._put_blob,
-            "take_blob": lambda name: self.blobs.pop(name),
-            **self.staging.handlers(),
-        }
-        server = Server(self.orders.host, self.orders.token, handlers)
+        server = Server(self.orders.host, self.orders.token, self.handlers)
         announce_port(self.folder, "program", server.port)
         while True:
             name, arguments, outcome = self._queue.get()

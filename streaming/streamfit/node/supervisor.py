@@ -15,10 +15,9 @@ from typing import Any
 
 import psutil
 
-from streamfit.node.orders import LEASE_SECONDS, Orders, announce_port, log_tail
+from streamfit.node.logs import NodeLog, log_tail
+from streamfit.node.orders import LEASE_SECONDS, Orders, announce_port
 from streamfit.wire import Server
-
-_MAX_LOG_BYTES = 16 << 20
 
 
 class Supervisor:
@@ -28,6 +27,7 @@ class Supervisor:
         self._expires = time.monotonic() + self._orders.first_lease
         self._dismissed = threading.Event()
         self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
+        self._log = NodeLog(folder, self._orders.echo)
         # The program exits when this pipe closes, which covers a supervisor that was killed.
         self._program = subprocess.Popen(
             [sys.executable, "-P", "-m", "streamfit.node.runner", str(folder), str(os.getpid())],
@@ -39,7 +39,7 @@ class Supervisor:
         server = Server(self._orders.host, self._orders.token, {"renew": self._renew, "stop": self._stop})
         announce_port(self._folder, "supervisor", server.port)
         while not self._dismissed.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
-            self._trim_log()
+            self._log.trim()
         self._clear_away()
         threading.Thread(target=server.shutdown, daemon=True).start()
         time.sleep(0.1)  # lets the reply to `stop` leave
@@ -56,6 +56,7 @@ class Supervisor:
     def _clear_away(self) -> None:
         self._program.kill()
         self._program.wait()
+        self._log.flush()
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _executor_lives(self) -> bool:
@@ -64,13 +65,6 @@ class Supervisor:
             return executor is None or (executor.is_running() and executor.status() != psutil.STATUS_ZOMBIE)
         except psutil.NoSuchProcess:
             return False
-
-    def _trim_log(self) -> None:
-        """The log is open for appending, so writers follow the cut."""
-        if os.fstat(sys.stdout.fileno()).st_size > _MAX_LOG_BYTES:
-            tail = log_tail(self._folder, 1 << 20)
-            os.ftruncate(sys.stdout.fileno(), 0)
-            print(tail, flush=True)
 
 
 def main() -> None:

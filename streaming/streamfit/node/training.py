@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import tempfile
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -43,6 +44,7 @@ class Training:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._learner: Learner | None = None
+        tempfile.tempdir = str(runner.folder)  # AutoGraph removes its files only at an exit that is not a kill
         tf.config.threading.set_intra_op_parallelism_threads(runner.orders.threads)
         tf.config.threading.set_inter_op_parallelism_threads(runner.orders.threads)
         for gpu in tf.config.list_physical_devices("GPU"):

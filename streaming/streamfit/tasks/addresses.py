@@ -48,9 +48,16 @@ def _resolve(name: str) -> list[str]:
         return []
 
 
+def reserve_port(host: str, port: int = 0) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"Port {port} cannot be opened on {host}: {error}") from None
+
+
 def _can_listen(address: str) -> bool:
     try:
-        socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
-    except OSError:
+        reserve_port(address).close()
+    except ConfigError:
         return False
     return True

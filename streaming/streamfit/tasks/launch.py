@@ -17,10 +17,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from pyspark import BarrierTaskContext
+from pyspark import BarrierTaskContext, SparkFiles
 
 from streamfit.errors import ClusterError, ConfigError, StreamfitError
-from streamfit.node.orders import Orders, announced_port, log_tail
+from streamfit.node.logs import log_tail
+from streamfit.node.orders import Orders, announced_port
 from streamfit.tasks.addresses import own_address
 from streamfit.tasks.scratch import local_disk
 
@@ -33,6 +34,8 @@ class Launch:
     timeout: float
     threads: int | None
     executor_cores: int | None
+    echoes: bool = False
+    """Whether the node's output also goes to this process's stderr, which Spark puts in the executor's log."""
 
     def __call__(self, _: Iterable[Any]) -> Iterator[dict[str, Any]]:
         """Failures are returned, so that the driver can stop the nodes that did start."""
@@ -40,22 +43,28 @@ class Launch:
         hosts = [info.address.rpartition(":")[0].strip("[]") for info in task.getTaskInfos()]
         gpus = list(resource.addresses) if (resource := task.resources().get("gpu")) else []
         host = hosts[task.partitionId()]
+        yield self.here(host, gpus, neighbours=hosts.count(host))
+
+    def here(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
         try:
-            yield self._start(own_address(host, self.address), gpus, neighbours=hosts.count(host))
+            return self._start(own_address(host, self.address), gpus, neighbours)
         except StreamfitError as error:
-            yield {"host": host, "error": str(error), "final": isinstance(error, ConfigError)}
+            return {"host": host, "error": str(error), "final": isinstance(error, ConfigError)}
 
     def _start(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = self.threads or max(min(cores // neighbours, self.executor_cores or cores), 1)
         folder = Path(tempfile.mkdtemp(prefix="streamfit-node-", dir=local_disk()))
-        Orders(self.program, self.token, host, _executor_pid(), self.timeout, threads).write(folder)
-        with (folder / "node.log").open("ab") as log:
+        with (folder / "node.log").open("ab") as log, os.fdopen(os.dup(2), "wb") as stderr:
+            echo = stderr.fileno() if self.echoes else None
+            shipped = SparkFiles.getRootDirectory()
+            Orders(self.program, self.token, host, _executor_pid(), self.timeout, threads, shipped, echo).write(folder)
             process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "streamfit.node.supervisor", str(folder)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=[echo] if echo else [],
                 env=_environment(gpus),
                 start_new_session=True,
             )
