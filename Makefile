@@ -1,8 +1,10 @@
 VENV := .venv
 BIN := $(VENV)/bin
 SPARK35 := .venv-spark35
+TFOS := .venv-tfos
 SPARK35_VERSION := 3.5.10
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
+PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
 JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
@@ -27,7 +29,7 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/dev-installed | java
+bench: $(VENV)/dev-installed $(TFOS)/installed | java
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 chaos: $(VENV)/dev-installed | java
@@ -46,7 +48,7 @@ constraints:
 	mv constraints.new constraints.txt
 
 clean:
-	rm -rf $(VENV) $(SPARK35) .cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf $(VENV) $(SPARK35) $(TFOS) .cache .mypy_cache .pytest_cache .ruff_cache
 
 java:
 	@version=$$("$(JAVA)" -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p'); \
@@ -75,4 +77,12 @@ $(SPARK35)/installed: pyproject.toml constraints.txt
 	$(call create,$(SPARK35))
 	grep -v -i -e '^pyspark==' -e '^py4j==' constraints.txt > $(SPARK35)/constraints.txt
 	$(SPARK35)/bin/python $(INSTALL) --constraint $(SPARK35)/constraints.txt pyspark==$(SPARK35_VERSION) --editable .
+	@touch $@
+
+# The baseline shares Spark and TensorFlow with $(VENV). It would find its address by a socket toward a public one.
+$(TFOS)/installed: | $(VENV)/dev-installed
+	$(call create,$(TFOS))
+	$(TFOS)/bin/python $(INSTALL) --no-deps tensorflowonspark==2.2.5 'setuptools<80'
+	own=$$($(TFOS)/bin/python -c '$(PACKAGES)') && $(BIN)/python -c '$(PACKAGES)' > "$$own/shared.pth" && \
+	printf '\n\ndef get_ip_address():\n  return "127.0.0.1"\n' >> "$$own/tensorflowonspark/util.py"
 	@touch $@

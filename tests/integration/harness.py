@@ -156,9 +156,7 @@ class Job:
         """Through spark-submit, where the JVM is the parent."""
         script = self.folder / "submitted.py"
         script.write_text("from streamfit.cli.main import main\n\nmain()\n")
-        submit = [spark_home() / "bin" / "spark-submit", "--master", "local[2]", "--driver-java-options", LIGHT_JVM]
-        environment = {"PYSPARK_PYTHON": sys.executable, "SPARK_HOME": str(spark_home()), "SPARK_LOCAL_IP": "127.0.0.1"}
-        self._runs.append(Run([*submit, script, "train", self.file], self.folder, environment))
+        self._runs.append(spark_submit([script, "train", self.file], self.folder, {"spark.master": "local[2]"}))
         return self._runs[-1]
 
     def run(self, command, *arguments, expect=0):
@@ -181,6 +179,13 @@ def _toml_pairs(keys):
         if value is not None:
             text = "{" + ", ".join(_toml_pairs(value)) + "}" if isinstance(value, dict) else json.dumps(value)
             yield f"{json.dumps(key)} = {text}"
+
+
+def spark_submit(arguments, folder, conf, environment=None):
+    submit = [spark_home() / "bin" / "spark-submit", "--driver-java-options", LIGHT_JVM]
+    submit += [word for key, value in conf.items() for word in ("--conf", f"{key}={value}")]
+    ours = {"PYSPARK_PYTHON": sys.executable, "SPARK_HOME": str(spark_home()), "SPARK_LOCAL_IP": "127.0.0.1"}
+    return Run([*submit, *arguments], folder, ours | (environment or {}))
 
 
 class Run:

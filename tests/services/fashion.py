@@ -18,10 +18,9 @@ _INSTALLED = Path("/usr/share/datasets/fashion-mnist")
 
 def load(part: str) -> tuple[np.ndarray, np.ndarray]:
     """Pixels as rows of 784 bytes, and labels. `part` is "train" or "t10k"."""
-    folder = _folder()
 
     def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((folder / name).read_bytes()), np.uint8, offset=header)
+        return np.frombuffer(gzip.decompress((folder() / name).read_bytes()), np.uint8, offset=header)
 
     return read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 784), read(f"{part}-labels-idx1-ubyte.gz", 8)
 
@@ -31,11 +30,11 @@ def csv_lines(pixels: np.ndarray, labels: np.ndarray, after_label: str = ",") ->
     return [f"{label}{after_label}{','.join(digits[row])}\n" for label, row in zip(labels, pixels, strict=True)]
 
 
-def _folder() -> Path:
+def folder() -> Path:
     cached = cache_directory().with_name("fashion-mnist")
-    for folder in (os.environ.get("FASHION_MNIST"), _INSTALLED, cached):
-        if folder and Path(folder).is_dir():
-            return Path(folder)
+    for place in (os.environ.get("FASHION_MNIST"), _INSTALLED, cached):
+        if place and Path(place).is_dir():
+            return Path(place)
     if not shutil.which("apt-get"):
         raise ServiceError("Fashion-MNIST is needed: set FASHION_MNIST to a folder with its four .gz files.")
     cached.parent.mkdir(parents=True, exist_ok=True)

@@ -75,6 +75,9 @@ class Standalone:
     def executors(self) -> list[psutil.Process]:
         return [child for child in psutil.Process(self.worker_pid).children() if child.name() == "java"]
 
+    def executor_logs(self) -> str:
+        return "".join(file.read_text(errors="replace") for file in self._directory.glob("work/*/*/stderr"))
+
     def report(self) -> dict[str, Any]:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{LOOPBACK}:{self._web_port}/json/", timeout=30) as reply:
@@ -88,6 +91,7 @@ class Standalone:
             "SPARK_DAEMON_JAVA_OPTS": _LIGHT_JVM,
             "SPARK_DAEMON_MEMORY": "256m",
             "PYSPARK_PYTHON": sys.executable,
+            "PYTHONPATH": str(Path(__file__).parents[2]),  # nodes import the tests' builders
         }
         command = [spark_home() / "bin" / "spark-class", f"org.apache.spark.deploy.{name}", "--host", LOOPBACK]
         command += ["--properties-file", self._directory / "spark.conf", *arguments]

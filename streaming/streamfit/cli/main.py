@@ -115,6 +115,14 @@ def adopt(job: Job) -> None:
     operations.adopt(job)
 
 
+@app.command()
+def tfspark_zip(out: Annotated[Path, typer.Argument(metavar="OUT.zip", show_default=False)]) -> None:
+    """Write an archive for --py-files, with which TensorFlowOnSpark programs run unchanged."""
+    from streamfit.cli import operations
+
+    operations.tfspark_zip(out)
+
+
 def main() -> None:
     try:
         app(prog_name="streamfit")

@@ -11,7 +11,8 @@ from streamfit.cli.session import folders
 from streamfit.cli.terminal import harmless
 from streamfit.config.job import load_job
 from streamfit.driver.exporting import export_model
-from streamfit.errors import StreamfitError
+from streamfit.errors import ConfigError, StreamfitError
+from streamfit.tfos.alias import write_alias
 from streamfit_connectors.filesystems.locations import split_location
 
 _STOP_SECONDS = 60
@@ -65,3 +66,13 @@ def adopt(file: Path) -> None:
         f"Commit {manifest.sequence} keeps the model. The next run reads its source as a new job would, so "
         "anything there that was trained before is trained again."
     )
+
+
+def tfspark_zip(out: Path) -> None:
+    if out.suffix != ".zip":
+        raise ConfigError(f"{out} must end in .zip, or Spark would not put it on Python's path.")
+    try:
+        write_alias(out)
+    except OSError as error:
+        raise ConfigError(f"{out} cannot be written: {error.strerror}.") from None
+    print(f"Wrote {harmless(str(out))}. Pass it to spark-submit's --py-files, or put it on PYTHONPATH.")

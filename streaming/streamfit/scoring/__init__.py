@@ -1,0 +1,1 @@
+"""Scoring with a SavedModel on the executors, which cannot open Hadoop paths themselves."""

@@ -1,0 +1,1 @@
+"""What runs in the driver of a TensorFlowOnSpark program."""

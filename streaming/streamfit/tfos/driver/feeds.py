@@ -1,0 +1,135 @@
+"""Feeds RDDs and streams to a cluster's workers."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import datetime
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
+
+from streamfit.driver.jobs import cancellable, spark_message
+from streamfit.errors import ClusterError, StreamfitError
+from streamfit.tfos.driver.metrics import FeedMetrics
+from streamfit.tfos.driver.nodes import Nodes
+from streamfit.tfos.tasks.feeding import Feeder
+from streamfit_connectors.filesystems.locations import open_folder
+from streamfit_connectors.spark.logs import QueryLog
+
+if TYPE_CHECKING:
+    from pyspark import RDD
+    from pyspark.sql import DataFrame
+
+_live: dict[str, Feeds] = {}
+"""Spark checkpoints the function that a DStream calls, so that function can hold only a name."""
+
+
+class Feeds:
+    def __init__(self, nodes: Nodes, metrics: FeedMetrics) -> None:
+        self._nodes = nodes
+        self._metrics = metrics
+        self._name = uuid.uuid4().hex
+        self._busy = threading.Lock()
+        self._stopping = False
+        self._scratch = ExitStack()
+        self._fed: dict[QueryLog, int] = {}
+        self.queries: list[Any] = []
+
+    def feeder(self) -> Feeder:
+        nodes = self._nodes
+        assert nodes.feed_timeout is not None
+        return Feeder(tuple(each.node.program.peer for each in nodes.workers), nodes.feed_timeout, nodes.reply_key)
+
+    def feed(self, rdd: RDD[Any], arrived: float) -> None:
+        """Returns when the workers have taken every row, or have all stopped reading."""
+        nodes = self._nodes
+        nodes.require_sound()
+        with self._metrics.feeding(arrived):
+            try:
+                with cancellable(rdd.context, "feed the workers", lambda: bool(nodes.failure or self._nobody_reads())):
+                    if rdd.getNumPartitions() and not self._nobody_reads():
+                        rdd.foreachPartition(self.feeder().train)
+            except ClusterError:
+                # A task's complaint can arrive before its cause.
+                if not nodes.wait(self._nobody_reads, 3):
+                    raise
+            for worker in nodes.workers:
+                nodes.wait(lambda: nodes.refresh(worker, wait_for_drain=0.5).get("waiting") == 0)  # noqa: B023
+
+    def attach_dstream(self, stream: Any) -> None:
+        name = self._name
+        _live[name] = self
+
+        def on_rdd(when: datetime, rdd: RDD[Any]) -> None:
+            from streamfit.tfos.driver import feeds
+
+            feeds._live[name].feed(rdd, when.timestamp())
+
+        stream.foreachRDD(on_rdd)
+
+    def attach_frame(self, stream: DataFrame, checkpoint: str | None) -> Any:
+        """Without a `checkpoint`, Spark's is temporary, and the next run starts the stream again."""
+        context = stream.sparkSession.sparkContext
+        root = open_folder(checkpoint or f"file:{self._scratch.enter_context(TemporaryDirectory())}", context)
+        log = QueryLog(root, "spark")
+        self._metrics.follow(stream, log)
+
+        def on_batch(frame: DataFrame, number: int) -> None:
+            with self._busy:
+                if self._stopping:
+                    raise ClusterError("The cluster is stopping, so this batch is left for the next run.")
+                self.feed(frame.rdd, time.time())
+                self._fed[log] = number
+                self._metrics.fed(log, number)
+
+        writer = stream.writeStream.foreachBatch(on_batch).trigger(processingTime="1 second")
+        self.queries.append(writer.option("checkpointLocation", log.uri).start())
+        return self.queries[-1]
+
+    def await_streams(self, ssc: Any, seconds: float | None) -> bool:
+        """Until every stream has ended, or someone has asked them to. Then they are stopped."""
+        try:
+            ended = self._nodes.wait(lambda: self._have_ended(ssc) or self._are_unwanted(), seconds)
+        except BaseException:
+            self._stop(ssc, gracefully=False)
+            raise
+        self._stop(ssc, gracefully=ended)
+        return ended
+
+    def close(self) -> None:
+        _live.pop(self._name, None)
+        self._stop(None, gracefully=False)
+        self._scratch.close()
+
+    def _nobody_reads(self) -> bool:
+        return all(each.report.get("closed") for each in self._nodes.workers)
+
+    def _are_unwanted(self) -> bool:
+        terminated = any(each.report.get("terminated") for each in self._nodes.workers)
+        return self._nodes.desk.done or terminated or self._nobody_reads()
+
+    def _have_ended(self, ssc: Any) -> bool:
+        waits: list[Callable[[float], Any]] = [query.awaitTermination for query in self.queries]
+        try:
+            return all([wait(0.1) for wait in waits + ([ssc.awaitTerminationOrTimeout] if ssc else [])])  # noqa: C419
+        except StreamfitError:
+            raise
+        except Exception as error:
+            self._nodes.require_sound()
+            raise ClusterError(f"The stream failed: {spark_message(error)}") from None
+
+    def _stop(self, ssc: Any, gracefully: bool) -> None:
+        if ssc is not None:
+            with suppress(Exception):  # the JVM may be gone
+                ssc.stop(stopSparkContext=False, stopGraceFully=gracefully)
+        self._stopping = True
+        if gracefully:
+            with self._busy:
+                # Or the next run would feed the last batch again.
+                self._nodes.wait(lambda: all(log.last_committed() == fed for log, fed in self._fed.items()), 10)
+        for query in self.queries:
+            with suppress(Exception):
+                query.stop()

@@ -1,0 +1,98 @@
+"""Those of `Trainer`'s metrics that can be known when the model is the user's. A row is trained once it is read."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client.core import Metric
+
+from streamfit.checkpoints.manifest import Manifest, Position, Rows
+from streamfit.config.settings import MetricsSettings
+from streamfit.config.validation import validate
+from streamfit.driver.feeds.own_frames import read_own_frame
+from streamfit.driver.monitor import Monitor
+from streamfit.driver.state import Lag, ServiceState
+from streamfit.metrics.collector import StateCollector
+from streamfit.metrics.server import MetricsServer
+from streamfit.tfos.driver.nodes import Nodes
+from streamfit_connectors.spark.logs import QueryLog
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+    from pyspark.sql import DataFrame
+
+_KNOWN = ("feed_lag_", "retention_", "source_reachable", "ignored_files", "rows", "workers_", "seconds_since_last_data")
+
+
+def metrics_settings(context: SparkContext) -> MetricsSettings:
+    """They come through `--conf`, so that a program needs no edit."""
+    prefix = "spark.streamfit.metrics."
+    keys = {key.removeprefix(prefix): value for key, value in context.getConf().getAll() if key.startswith(prefix)}
+    numbered = {key: int(value) if key == "port" and value.isdecimal() else value for key, value in keys.items()}
+    return validate(MetricsSettings, numbered, lambda place: prefix + ".".join(place))
+
+
+class FeedMetrics:
+    def __init__(self, nodes: Nodes, settings: MetricsSettings) -> None:
+        self._nodes = nodes
+        self._source = ServiceState(None, phase="waiting", live_workers=lambda: nodes.cluster.live)
+        self._follows_a_frame = False
+        self._monitor: Monitor | None = None
+        self._in_hand: list[float] = []
+        self._server = MetricsServer(settings, self)
+        self.url = self._server.url
+
+    @contextmanager
+    def feeding(self, arrived: float) -> Iterator[None]:
+        """A DStream's queued batches are younger than the one in hand, so that one's time is the oldest."""
+        self._in_hand.append(arrived)
+        try:
+            yield
+        finally:
+            self._in_hand.remove(arrived)
+
+    def follow(self, stream: DataFrame, log: QueryLog) -> None:
+        """A DataFrame's backlog is in its source, so its lag is measured there or not at all."""
+        self._follows_a_frame = True
+        if self._monitor is None and (gauge := read_own_frame(stream, None, log, deterministic=False).gauge):
+            self._monitor, self._log = Monitor(gauge, self._source), log
+            if (done := log.last_committed()) is not None:
+                self.fed(log, done)
+            self._monitor.start()
+
+    def fed(self, log: QueryLog, number: int) -> None:
+        if self._monitor and log is self._log and (line := log.end_offsets(number)[0]) != "-":
+            offsets = json.loads(line)
+            end = (
+                offsets["logOffset"]
+                if isinstance(offsets.get("logOffset"), int)
+                else {"offsets": offsets, "topic_ids": {}}
+            )
+            self._source.head = Manifest(position=Position(end=end))
+
+    def collect(self) -> Iterator[Metric]:
+        reports = [each.report for each in self._nodes.workers if each.report]
+        rows = Rows(trained=_total(reports, "taken"), skipped=_total(reports, "discarded"))
+        state = copy(self._source)
+        state.head, state.observers = Manifest(rows=rows), []
+        state.last_data = time.monotonic() - min((report["quiet"] for report in reports), default=0)
+        if not self._follows_a_frame:
+            waiting = (time.time() - report["oldest"] for report in reports if report["oldest"] is not None)
+            state.lag = Lag(min([*self._in_hand, *waiting], default=None)) if self._nodes.feed_timeout else None
+        return (
+            each for each in StateCollector(state).collect() if each.name.removeprefix("streamfit_").startswith(_KNOWN)
+        )
+
+    def close(self) -> None:
+        self._server.stop()
+        if self._monitor:
+            self._monitor.stop(timeout=10)
+
+
+def _total(reports: list[dict[str, Any]], key: str) -> int:
+    return sum(report[key] for report in reports)

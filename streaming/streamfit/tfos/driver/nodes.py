@@ -1,0 +1,223 @@
+"""The nodes of one TensorFlowOnSpark cluster: starts their function, watches it, and ends it."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from streamfit.config.code import capture, pickle_for_nodes
+from streamfit.config.quantities import spell_duration
+from streamfit.config.settings import ClusterSettings
+from streamfit.config.validation import validate
+from streamfit.driver.cluster import Cluster, Node
+from streamfit.driver.halt import Halt
+from streamfit.errors import ClusterError, ModelError, StreamfitError
+from streamfit.tfos.driver.desk import Desk
+from streamfit.tfos.node.program import Call, Role
+from streamfit.tfos.TFSparkNode import WORKER_JOBS
+from streamfit.wire import WireError, host_and_port, unsealed
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+log = logging.getLogger("streamfit")
+_PROGRAM = "streamfit.tfos.node.program:Function"
+_WATCH_SECONDS = 0.25
+_CALL_SECONDS = 5.0
+_OUR_NAMES = {"`workers`": "`num_executors`", "`start_timeout`": "`reservation_timeout`"}
+_OUR_NAMES |= {"`stall_timeout`": "`reservation_timeout`", "`address`": "spark.streamfit.address"}
+Report = dict[str, Any]
+
+
+class Member:
+    def __init__(self, node: Node, role: Role) -> None:
+        self.node = node
+        self.role = role
+        self.info: dict[str, Any] = {**vars(role), "host": node.host, "tb_pid": 0, "tb_port": 0}
+        self.report: Report = {}
+        """The latest that the node gave; empty until its first."""
+        self.reported_at = time.monotonic()
+
+    def __str__(self) -> str:
+        return f"{self.role.job_name}:{self.role.task_index} on {self.node.host}"
+
+
+class Nodes:
+    def __init__(self, context: SparkContext, roles: Sequence[Role], timeout: float, on_driver: int = 0) -> None:
+        self._context = context
+        self._closed = threading.Event()
+        self._cluster: Cluster | None = None
+        self.reply_key = secrets.token_bytes(32)
+        self.default_fs = _default_file_system(context)
+        self.feed_timeout: float | None = None
+        self.failure: StreamfitError | None = None
+        keys = {"workers": len(roles) - on_driver, "start_timeout": timeout, "stall_timeout": timeout}
+        keys["address"] = context.getConf().get("spark.streamfit.address")  # type: ignore[assignment]
+        settings = validate(ClusterSettings, keys, lambda place: _OUR_NAMES[f"`{place[0]}`"])
+        self.desk = Desk(context)
+        atexit.register(self.close)
+        with self._starting():
+            here = [self.desk.own_address] * on_driver
+            self._cluster = Cluster.launch(context, _PROGRAM, settings, Halt(), echoes=True, beside_driver=here)
+            self.members = [Member(node, role) for node, role in zip(self.cluster.nodes, roles, strict=True)]
+            self.cluster.each(self._prepare)
+        self.workers = [each for each in self.members if each.role.job_name in WORKER_JOBS]
+        self.desk.cluster_info = [each.info for each in self.members]
+
+    @property
+    def cluster(self) -> Cluster:
+        assert self._cluster is not None
+        return self._cluster
+
+    @property
+    def cluster_spec(self) -> dict[str, list[str]]:
+        spec: dict[str, list[str]] = {}
+        for each in self.members:
+            spec.setdefault(each.role.job_name, []).append(host_and_port(each.node.host, each.info["port"]))
+        return spec
+
+    def start_tensorboard(self, log_dir: str | None) -> None:
+        with self._starting():
+            lead = self.workers[0]
+            lead.info |= self.cluster.command(lead.node, "tensorboard", log_dir=log_dir)
+
+    def run(self, function: Any, arguments: Any, *, release_port: bool = True, among: int | None = None) -> None:
+        """`among` makes each node one of that many independent workers, whose results are kept."""
+        with self._starting():
+            code, pickled = capture(function, "map_fun"), pickle_for_nodes(arguments, "tf_args")
+            spec = {} if among else self.cluster_spec
+            call = Call(code, pickled, spec, among or len(self.workers), release_port, keeps_result=bool(among))
+            self._share_out_gpus(arguments)
+            self.cluster.each(lambda node: self.cluster.begin(node, "run", call=call))
+        for member in self.members:
+            threading.Thread(target=self._watch, args=(member,), name="streamfit-watch", daemon=True).start()
+
+    def require_sound(self) -> None:
+        if self.failure:
+            raise self.failure
+        if self._closed.is_set():
+            raise ClusterError("This cluster has been shut down.")
+
+    def wait(self, condition: Callable[[], object], seconds: float | None = None) -> bool:
+        """Raises as soon as any node has failed."""
+        deadline = None if seconds is None else time.monotonic() + seconds
+        while True:
+            met = condition()
+            self.require_sound()
+            if met or (deadline is not None and time.monotonic() >= deadline):
+                return bool(met)
+            time.sleep(0.02)
+
+    def refresh(self, member: Member, **options: Any) -> Report:
+        """Empty if the node does not answer now."""
+        try:
+            report = member.node.program.call("report", _CALL_SECONDS, **options)
+        except WireError:
+            return {}
+        if report["error"]:
+            self.fail(ModelError(f"The function of {member} failed: {report['error']}"))
+        member.report, member.reported_at = report, time.monotonic()
+        return report
+
+    def end_feed(self) -> None:
+        self.wait(lambda: all(map(self.refresh, self.workers)), self.feed_timeout or _CALL_SECONDS)
+        reports = [each.report for each in self.workers if not each.report.get("closed", True)]
+        smallest = min((report["taken"] + report["waiting"] for report in reports), default=0)
+        for member in self.members:
+            self.cluster.poll(member.node, "end", {"smallest_share": smallest}, lambda _: True, "start_timeout")
+
+    def await_return(self, members: Sequence[Member], seconds: float | None, setting: str) -> None:
+        if self.wait(lambda: all(each.report.get("returned") for each in members), seconds):
+            return
+        late = next(each for each in members if not each.report.get("returned"))
+        stack = self.refresh(late, with_stack=True).get("stack") or "  (it does not answer)"
+        raise ClusterError(
+            f"The function of {late} has not returned after {spell_duration(seconds or 0)}. If it is only slow, "
+            f"raise `{setting}`. It is at:\n{stack}"
+        )
+
+    def result_of(self, member: Member) -> Any:
+        blob = self.cluster.transfer(
+            member.node, lambda client, timeout: client.get("take_blob", timeout, name="result")
+        )
+        return unsealed(blob, self.reply_key)
+
+    def fail(self, error: StreamfitError) -> None:
+        """The nodes pass it on to their tasks, which may belong to a job of the user's."""
+        if self.failure or self._closed.is_set():
+            return
+        self.failure = error
+        log.error("%s", error)
+        for member in self.members:
+            with suppress(*WireError):
+                member.node.program.call("fail", 1.0, message=str(error))
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            atexit.unregister(self.close)
+            if self._cluster:
+                self._cluster.stop()
+            self.desk.close()
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self.close()
+            if isinstance(error, StreamfitError):
+                for theirs, ours in _OUR_NAMES.items():
+                    error.args = (str(error).replace(theirs, ours),)
+            raise
+
+    def _prepare(self, node: Node) -> None:
+        member = self.members[node.rank]
+        facts = {"driver": self.desk.peer, "reply_key": self.reply_key, "default_fs": self.default_fs}
+        member.info["port"] = self.cluster.command(node, "prepare", role=member.role, **facts)
+
+    def _share_out_gpus(self, arguments: Any) -> None:
+        """All nodes choose before any function starts, so that all see the same GPUs to be free."""
+        count = (arguments if isinstance(arguments, dict) else getattr(arguments, "__dict__", {})).get("num_gpus", 1)
+        if not count or any(each.node.gpus for each in self.members):
+            return
+        hosts: list[str] = []
+        for member in (each for each in self.members if each.role.job_name != "ps"):
+            self.cluster.command(member.node, "take_gpus", count=int(count), neighbour=hosts.count(member.node.host))
+            hosts.append(member.node.host)
+
+    def _watch(self, member: Member) -> None:
+        while not self.failure:
+            self.refresh(member)
+            if member.node.failure:
+                self.fail(ClusterError(f"{member} was lost. {member.node.failure}"))
+            elif member in self.workers and (complaint := self._unconsumed(member)):
+                self.fail(ClusterError(complaint))
+            if self._closed.wait(_WATCH_SECONDS):
+                return
+
+    def _unconsumed(self, member: Member) -> str | None:
+        silent = time.monotonic() - member.reported_at
+        if self.feed_timeout is None or max(silent, member.report.get("stalled", 0)) <= self.feed_timeout:
+            return None
+        limit = f"for {spell_duration(self.feed_timeout)} (`feed_timeout`)"
+        if not (report := self.refresh(member, with_stack=True)):
+            return f"{member} has not answered {limit}." if silent > max(self.feed_timeout, 2 * _CALL_SECONDS) else None
+        if report["stalled"] <= self.feed_timeout:
+            return None
+        return (
+            f"The function of {member} has not consumed its feed {limit}: {report['waiting']:,} rows are unread, "
+            f"and {report['owed']:,} await a result. It is at:\n{report['stack']}"
+        )
+
+
+def _default_file_system(context: SparkContext) -> str:
+    assert context._jsc is not None
+    name = str(context._jsc.hadoopConfiguration().get("fs.defaultFS"))
+    return "file://" if name.startswith("file:") else name.removesuffix("/")

@@ -1,0 +1,52 @@
+"""Stops a streaming program from outside."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from pyarrow import flight
+
+from streamfit import wire
+from streamfit.errors import ClusterError, ConfigError
+
+TFOS_SERVER_HOST = "TFOS_SERVER_HOST"
+TFOS_SERVER_PORT = "TFOS_SERVER_PORT"
+TOKEN_VARIABLE = "STREAMFIT_TOKEN"
+_CALL_SECONDS = 30
+
+own_tokens: dict[tuple[str, int], str] = {}
+"""Of the clusters that this process drives, by address."""
+
+
+class Client:
+    """`server_addr` is `cluster.cluster_meta["server_addr"]`. Another process needs the driver's STREAMFIT_TOKEN."""
+
+    def __init__(self, server_addr: tuple[str, int]) -> None:
+        host, port = self.server_addr = (server_addr[0], int(server_addr[1]))
+        token = own_tokens.get(self.server_addr) or os.environ.get(TOKEN_VARIABLE)
+        if not token:
+            raise ConfigError(f"Set {TOKEN_VARIABLE} to the value that the driver was started with.")
+        self._client = wire.Client(wire.Peer(host, port, token))
+
+    def request_stop(self) -> str:
+        """The stream ends after its batch in hand, and `cluster.shutdown` returns."""
+        self._call("request_stop")
+        return "OK"
+
+    def get_reservations(self) -> list[dict[str, Any]]:
+        return self._call("cluster_info")
+
+    await_reservations = get_reservations
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _call(self, name: str) -> Any:
+        place = wire.host_and_port(*self.server_addr)
+        try:
+            return self._client.call(name, _CALL_SECONDS)
+        except flight.FlightUnauthenticatedError:
+            raise ConfigError(f"The driver at {place} was started with another {TOKEN_VARIABLE}.") from None
+        except wire.WireError as error:
+            raise ClusterError(f"No driver answers at {place}: {error}") from None

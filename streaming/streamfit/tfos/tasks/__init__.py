@@ -1,0 +1,1 @@
+"""What runs in Spark's tasks: feeding, scoring and TFRecord files."""

@@ -1,0 +1,132 @@
+"""Sends a partition's rows to the workers, and brings back their results."""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyarrow import flight
+from pyspark import cloudpickle
+
+from streamfit.errors import ClusterError
+from streamfit.tasks.frames import partition_number
+from streamfit.wire import Client, Peer, WireError, unsealed
+
+_CHUNK_BYTES = 2 << 20
+_CHUNK_ROWS = 4096
+_CALL_SECONDS = 30.0
+_WAIT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Feeder:
+    workers: tuple[Peer, ...]
+    timeout: float
+    reply_key: bytes = field(repr=False)
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def train(self, rows: Iterable[Any]) -> None:
+        """Rows go round the workers across all partitions, so their shares differ by one at most."""
+        source = f"{self.name} {partition_number()}"
+        with ExitStack() as stack:
+            lead, *_ = reading = [stack.enter_context(closing(_Worker(each, self.timeout))) for each in self.workers]
+            for number, chunk in enumerate(_chunks(rows, len(reading))):
+                # Waiting in mid-chunk could starve a worker that the full one waits for in an all-reduce.
+                for worker in reading:
+                    while not worker.has_room:
+                        worker.note(worker.call("room", wait=_WAIT_SECONDS))
+                if not (reading := [worker for worker in reading if not worker.is_closed]):
+                    return
+                start = (
+                    lead.call("place", source=source, number=number, count=len(chunk)) if len(self.workers) > 1 else 0
+                )
+                for turn, worker in enumerate(reading if start is not None else ()):
+                    worker.put(source, number, chunk[(turn - start) % len(reading) :: len(reading)])
+
+    def inference(self, rows: Iterable[Any]) -> Iterator[Any]:
+        """One worker answers a whole partition, in order."""
+        source = uuid.uuid4().hex
+        sent = received = number = 0
+        with closing(_Worker(self.workers[partition_number() % len(self.workers)], self.timeout)) as worker:
+
+            def collect(wait: float) -> list[Any]:
+                nonlocal received
+                reply = worker.ask(
+                    lambda client: client.get("collect", _CALL_SECONDS, **asked, known=received, wait=wait)
+                )
+                results, state = unsealed(reply, self.reply_key)
+                worker.note(state)
+                received += len(results)
+                if worker.is_closed and not results and received < sent:
+                    raise ClusterError(f"The function stopped reading with {sent - received} rows unanswered.")
+                return results
+
+            asked = {"source": source}
+            try:
+                for number, chunk in enumerate(_chunks(rows, 1)):
+                    worker.put(source, number, chunk, answered=True)
+                    sent += len(chunk)
+                    yield from collect(0)
+                    while not worker.has_room:
+                        yield from collect(_WAIT_SECONDS)
+            finally:
+                with suppress(ClusterError):  # the next call reports it, unless the reader has had enough
+                    worker.put(source, number + 1, [], answered=True, last=True)
+            while received < sent:
+                yield from collect(_WAIT_SECONDS)
+            collect(0)  # lets the node forget the last results
+
+
+def _chunks(rows: Iterable[Any], workers: int) -> Iterator[list[Any]]:
+    """Their ends depend on the rows alone, so that a task that runs again sends the same ones."""
+    remaining = iter(rows)
+    for first in remaining:
+        count = min(_CHUNK_BYTES // len(_pickled(first)) + 1, _CHUNK_ROWS) * workers
+        yield [first, *itertools.islice(remaining, count - 1)]
+
+
+def _pickled(rows: Any) -> bytes:
+    return cloudpickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
+
+
+class _Worker:
+    def __init__(self, peer: Peer, timeout: float) -> None:
+        self._client = Client(peer)
+        self._timeout = timeout
+        self.has_room = True
+        self.is_closed = False
+
+    def put(self, source: str, number: int, rows: list[Any], answered: bool = False, last: bool = False) -> None:
+        chunk = {"data": _pickled(rows), "count": len(rows), "answered": answered, "last": last}
+        self.note(self.call("put_chunk", source=source, number=number, **chunk))
+
+    def note(self, state: dict[str, Any]) -> None:
+        if state["failure"]:
+            raise ClusterError(state["failure"])
+        self.has_room, self.is_closed = state["room"], state["closed"]
+
+    def call(self, name: str, /, **arguments: Any) -> Any:
+        return self.ask(lambda client: client.call(name, _CALL_SECONDS, **arguments))
+
+    def ask(self, request: Callable[[Client], Any]) -> Any:
+        host, deadline = self._client.peer.host, time.monotonic() + self._timeout
+        while True:
+            try:
+                return request(self._client)
+            except flight.FlightTimedOutError:
+                if time.monotonic() > deadline:
+                    raise ClusterError(f"The node on {host} did not answer within `feed_timeout`.") from None
+            except WireError as error:
+                reason = str(error).partition(". Detail:")[0]
+                raise ClusterError(
+                    f"The node on {host} has failed, or was shut down before this job: {reason}"
+                ) from None
+
+    def close(self) -> None:
+        self._client.close()
