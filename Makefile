@@ -29,7 +29,7 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/dev-installed $(TFOS)/installed | java
+bench: $(VENV)/bench-installed $(TFOS)/installed | java
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
 
 chaos: $(VENV)/dev-installed | java
@@ -43,7 +43,7 @@ large-file: $(VENV)/dev-installed | java
 
 constraints:
 	$(call create,$(VENV),--clear)
-	$(BIN)/python $(INSTALL) --editable '.[dev]'
+	$(BIN)/python $(INSTALL) --editable '.[dev,bench]'
 	(head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable) > constraints.new
 	mv constraints.new constraints.txt
 
@@ -72,6 +72,10 @@ $(VENV)/dev-installed: pyproject.toml constraints.txt
 	$(call create,$(VENV))
 	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[dev]'
 	@touch $@ $(VENV)/installed
+
+$(VENV)/bench-installed: $(VENV)/dev-installed
+	$(BIN)/python $(INSTALL) --constraint constraints.txt --editable '.[bench]'
+	@touch $@
 
 $(SPARK35)/installed: pyproject.toml constraints.txt
 	$(call create,$(SPARK35))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.measuring import describe_machine, local_spark
 
-NAMES = ("csv_drops", "recovery", "tfos_feed")
+NAMES = ("csv_drops", "recovery", "tfos_feed", "scoring", "flights", "drift")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

@@ -90,3 +90,12 @@ def fashion():
     )
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
     return model
+
+
+def classifier():
+    import keras
+
+    x = keras.Input((3,), name="x")
+    model = keras.Model(x, keras.layers.Dense(1, "sigmoid")(keras.layers.BatchNormalization(momentum=0.5)(x)))
+    model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+    return model

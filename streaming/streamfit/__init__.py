@@ -17,6 +17,7 @@ from streamfit.errors import (
 )
 
 if TYPE_CHECKING:
+    from streamfit.scoring.frames import predict
     from streamfit.trainer import Trainer
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "StreamfitError",
     "Superseded",
     "Trainer",
+    "predict",
 ]
 
 
@@ -38,4 +40,8 @@ def __getattr__(name: str) -> Any:
         from streamfit.trainer import Trainer
 
         return Trainer
+    if name == "predict":
+        from streamfit.scoring.frames import predict
+
+        return predict
     raise AttributeError(f"module 'streamfit' has no attribute {name!r}")

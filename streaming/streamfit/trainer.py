@@ -30,8 +30,8 @@ class Trainer:
     """Keeps the model that `build` returns learning from one stream.
 
     `build` takes no arguments and returns a compiled Keras model, whose input names are column names. It runs on
-    the executors. `settings` are the keys of a job file's `[model]`, `[cluster]` and `[checkpoint]`, and
-    `metrics_port` and `metrics_host`.
+    the executors. `settings` are the keys of a job file's `[model]`, `[cluster]` and `[checkpoint]`. Those
+    of `[publish]` and `[metrics]` have that word before them, as in `metrics_port`; `publish` alone is the path.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Trainer:
             self._store = Store(open_folder(settings.checkpoint.path, spark.sparkContext))
         except OSError as error:
             raise ConfigError(f"The checkpoint path cannot be opened: {error}") from None
-        self._state = ServiceState(settings.cluster.feed_timeout)
+        self._state = ServiceState(settings.cluster.feed_timeout, score_window=settings.model.score_window)
         self._service = Service(spark, builder, settings, self._store, self._state)
         self._metrics: MetricsServer | None = None
         self._attached = False
@@ -130,7 +130,7 @@ class Trainer:
         return True
 
     def stop(self) -> None:
-        """Ends the run, the nodes and the metrics server. A batch in hand gets 15 seconds to commit."""
+        """Ends the run. A batch in hand gets 15 seconds to commit, and then the model is published."""
         self._service.halt.asked.set()
         if self._attached:
             self._service.ended.wait()

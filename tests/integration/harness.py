@@ -144,7 +144,7 @@ class Job:
 
     def change(self, **sections):
         for name, keys in sections.items():
-            self._sections[name] |= keys
+            self._sections[name] = self._sections.get(name, {}) | keys
         sections = (f"[{name}]\n" + "\n".join(_toml_pairs(keys)) for name, keys in self._sections.items())
         self.file.write_text("\n\n".join(sections))
 

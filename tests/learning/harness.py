@@ -136,9 +136,18 @@ class Job:
         self.nodes.everywhere("begin", xla=xla, careful=careful)
         for grant in grants[:-1]:
             self.nodes.everywhere("train", grants=[grant], final=False)
-        first, *others = self.nodes.everywhere("train", grants=grants[-1:], final=True)
-        assert all(other == first for other in others), "the nodes report different outcomes"
-        return first
+        return self._finish(grants[-1:])
+
+    def score(self, data):
+        grants = self.stage(data)
+        self.nodes.everywhere("begin_scoring")
+        return self._finish(grants)
+
+    def _finish(self, grants):
+        reports = self.nodes.everywhere("train", grants=grants, final=True)
+        losses = np.sum([report.pop("step_losses") for report in reports], 0)
+        assert all(other == reports[0] for other in reports), "the nodes report different outcomes"
+        return reports[0] | {"step_losses": losses.tolist()}
 
     def try_xla(self, data):
         return self.nodes.each("try_xla", {0: {"grant": self.stage(data)[0]}})[0]

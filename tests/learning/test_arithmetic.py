@@ -51,6 +51,7 @@ def check_against_keras(nodes, builder, arguments, scores_match=True, **keywords
         sizes = np.diff([*range(0, sum(splits), 8), sum(splits)])
         assert_same_weights(job.state(), model)
         assert (report["trained"], report["skipped"], report["steps"]) == (sum(splits), 0, len(losses))
+        assert [count for _, count in report["step_losses"]] == sizes.tolist()
         assert not scores_match or report["scores"]["loss"] == pytest.approx(
             np.average(losses, weights=sizes), rel=1e-4
         )

@@ -114,3 +114,27 @@ def test_a_warm_start_takes_only_a_file_with_the_builders_shapes_and_vocabulary(
     model, content = saved(["red", "blue"])
     warm_start(content)
     np.testing.assert_array_equal(job.state().weights[0], model.get_weights()[0])
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_scoring_gives_what_evaluate_gives_and_changes_nothing(nodes, workers):
+    data, builder = rows(21), partial(models.network, dropout=0.5)
+    job = Job(nodes(workers), builder, data)
+    before = job.state()
+
+    report = job.score(data)
+
+    expected = built(builder).evaluate(data["x"], data["y"], batch_size=8, return_dict=True, verbose=0)
+    assert report["scores"] == pytest.approx(expected, rel=1e-4)
+    assert sum(total for total, _ in report["step_losses"]) / 21 == pytest.approx(expected["loss"], rel=1e-4)
+    assert job.state() == before
+
+
+def test_recent_scores_fade_by_rows(nodes):
+    job = Job(nodes(1), models.network, rows(1), score_window=40)
+
+    first, second = job.train(rows(40, seed=1)), job.train(rows(40, seed=2))
+
+    losses = [report["scores"]["loss"] for report in (first, second)]
+    assert second["recent"]["loss"] == pytest.approx(np.average(losses, weights=[np.exp(-1), 1]), rel=1e-4)
+    assert second["overall"]["loss"] == pytest.approx(np.mean(losses), rel=1e-4)

@@ -56,7 +56,7 @@ class Standalone:
             wait_until(lambda: accepts_connections(self._web_port))
             resources = ["--cores", str(self._cores), "--memory", "6g", "--work-dir", str(self._directory / "work")]
             self._daemon("worker.Worker", "--webui-port", "0", *resources, self.url)
-            wait_until(lambda: self.report()["aliveworkers"])
+            wait_until(self._has_worker)
         except BaseException:
             self.__exit__()
             raise
@@ -82,6 +82,12 @@ class Standalone:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with opener.open(f"http://{LOOPBACK}:{self._web_port}/json/", timeout=30) as reply:
             return json.load(reply)
+
+    def _has_worker(self) -> bool:
+        try:
+            return bool(self.report()["aliveworkers"])
+        except (OSError, ValueError):  # the master answers with a page of text while it starts
+            return False
 
     def _daemon(self, name: str, *arguments: str) -> None:
         environment = os.environ | {

@@ -45,6 +45,9 @@ class Folder(Protocol):
     def publish(self, staged: str, name: str) -> None:
         """Renames a file in one step. Raises FileExistsError or FileNotFoundError, and then changes nothing."""
 
+    def rename(self, name: str, new_name: str) -> None:
+        """A file or a tree, to a name that is free, in the same folder."""
+
     def upload(self, source: Path, name: str) -> None:
         """Copies a local file or tree under a hidden name, then renames it, replacing a file of that name."""
 

@@ -146,6 +146,9 @@ class HadoopFolder:
                 raise FileNotFoundError(f"{self.uri}/{staged} does not exist")
             raise OSError(f"{self.uri}/{staged} could not be renamed to {name}")
 
+    def rename(self, name: str, new_name: str) -> None:
+        self.publish(name, new_name)
+
     def upload(self, source: Path, name: str) -> None:
         partial = f".{uuid.uuid4().hex}.partial"
         try:

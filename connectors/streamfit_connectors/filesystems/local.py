@@ -66,7 +66,7 @@ class LocalFolder:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        _sync_folder(path.parent)
+        _sync(path.parent)
 
     def make_folder(self, name: str = "") -> None:
         _make_durable_folder(self._root / name)
@@ -81,8 +81,11 @@ class LocalFolder:
             if error.errno not in _NO_HARD_LINKS:
                 raise
             _rename_alone(self._root / staged, target)
-        _sync_folder(target.parent)
+        _sync(target.parent)
         (self._root / staged).unlink(missing_ok=True)
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._root / name).rename(self._root / new_name)
 
     def upload(self, source: Path, name: str) -> None:
         target = self._root / name
@@ -90,7 +93,10 @@ class LocalFolder:
         partial = f".{uuid.uuid4().hex}.partial"
         try:
             (shutil.copytree if source.is_dir() else shutil.copyfile)(source, target.with_name(partial))
+            for written in (*target.with_name(partial).rglob("*"), target.with_name(partial)):
+                _sync(written)
             target.with_name(partial).rename(target)
+            _sync(target.parent)
         finally:
             LocalFolder(target.parent).delete(partial)
 
@@ -120,10 +126,10 @@ def _make_durable_folder(path: Path) -> None:
             path.mkdir(exist_ok=True)
         except FileExistsError:
             raise NotADirectoryError(f"{path} is a file") from None
-        _sync_folder(path.parent)
+        _sync(path.parent)
 
 
-def _sync_folder(path: Path) -> None:
+def _sync(path: Path) -> None:
     with _descriptor(path) as folder:
         os.fsync(folder)
 

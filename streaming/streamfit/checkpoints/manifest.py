@@ -51,12 +51,58 @@ class Position(_Record):
     end: Any = None
     """The source's own offsets, before and after the batch."""
 
+    def spelled(self) -> str:
+        if self.batch is None:
+            return "a new stream"
+        if self.stream_id == "dstream":
+            return f"batch time {self.batch} ms"
+        text = f"batch {self.batch}"
+        if isinstance(self.end, dict):
+            for topic, ends in self.end["offsets"].items():
+                starts = self.start["offsets"].get(topic, {})
+                text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
+        elif self.source:
+            text += f" of {self.source}"
+        return text
+
 
 class ModelRecord(_Record):
     fields: dict[str, str]
     """The columns that the model was first offered, after any transform."""
     fingerprint: dict[str, list[list[str]]]
     xla: bool | None = None
+
+
+class LossLevel(_Record):
+    """What the spike guard knows of recent batches' loss before training."""
+
+    mean: float
+    variance: float = 0
+    """Of one row's loss, as judged from the batches' means."""
+    rows: float = 0
+    """The weight of these estimates, which fades."""
+    pressure: float = 0
+    """A count of the batches held back, which fades with each one that is let through."""
+
+
+class Cusum(_Record):
+    """The drift detector since its last restart."""
+
+    seen: int = 0
+    mean: float = 0
+    variance: float = 0
+    last: float = 0
+    up: float = 0
+    down: float = 0
+    pending: tuple[float, float] = (0, 0)
+    """The summed loss and the rows of an observation that is not yet whole."""
+
+
+class Drift(_Record):
+    detector: Cusum = Cusum()
+    alarms: int = 0
+    rows_at_alarm: int | None = None
+    """The rows that had been read at the last one."""
 
 
 class Manifest(_Record):
@@ -78,7 +124,13 @@ class Manifest(_Record):
     """Steps dropped and steps tried, both fading with each new step."""
     scores: dict[str, float] = {}
     """Of the last batch that trained."""
+    recent_scores: dict[str, float] = {}
     overall_scores: dict[str, float] = {}
+    loss_level: LossLevel | None = None
+    held_batches: int = 0
+    drift: Drift = Drift()
+    last_rollback: int = 0
+    """The sequence of the latest rollback. A version that was published before it must be replaced."""
     decoded_fields: dict[str, str] | None = None
     """The columns that a transform is given."""
     model: ModelRecord | None = None
@@ -113,7 +165,10 @@ class Manifest(_Record):
             "rows": {"read": self.rows.read, **self.rows.model_dump()},
             "reject_causes": self.causes,
             "scores": self.scores,
+            "recent_scores": self.recent_scores,
             "overall_scores": self.overall_scores,
+            "held_batches": self.held_batches,
+            "drift_alarms": self.drift.alarms,
             "weights_sha256": self.parts["model"].sha256 if self.parts else None,
         }
 

@@ -12,7 +12,7 @@ from streamfit.checkpoints.writer import Writer
 from streamfit.config.settings import CheckpointSettings
 from streamfit.errors import ConfigError
 
-_MODEL_KEYS = ("steps", "recent_skips", "scores", "overall_scores", "model", "parts")
+_MODEL_KEYS = ("steps", "recent_skips", "scores", "recent_scores", "overall_scores", "loss_level", "model", "parts")
 
 
 def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Manifest:
@@ -27,6 +27,8 @@ def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Mani
             "kind": "rollback",
             "rows": head.rows + Rows(trained=-undone, skipped=undone),
             "batch_rows": Rows(),
+            "drift": head.drift.model_copy(update={"detector": target.drift.detector}),
+            "last_rollback": head.sequence + 1,
         }
         return writer.commit(head.model_copy(update=update))
 

@@ -33,7 +33,10 @@ def status(file: Path, as_json: bool) -> None:
         "rows": f"{head.rows.read:,} read = " + " + ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
         "rejected": ", ".join(f"{count:,} {cause}" for cause, count in head.causes.items()),
         "last batch": spell_scores(head.scores),
+        "recent": spell_scores(head.recent_scores),
         "overall": spell_scores(head.overall_scores),
+        "held back": head.held_batches and f"{head.held_batches:,} batches",
+        "drift": head.drift.alarms and f"{head.drift.alarms:,} alarms",
         "weights": head.parts and f"sha256 {head.parts['model'].sha256}",
     }
     for name, text in lines.items():
@@ -64,7 +67,7 @@ def history(file: Path, as_json: bool) -> None:
             each.kind,
             f"{each.rows.trained:,}",
             spell_scores(each.scores),
-            _spell_range(each),
+            harmless(each.position.spelled()),
         )
         for each in commits
     ]
@@ -79,19 +82,3 @@ def _say_empty(store: Store) -> None:
 
 def _spell_time(manifest: Manifest) -> str:
     return datetime.fromtimestamp(manifest.time, UTC).strftime("%Y-%m-%d %H:%M:%SZ")
-
-
-def _spell_range(manifest: Manifest) -> str:
-    position = manifest.position
-    if position.batch is None:
-        return "a new stream"
-    if position.stream_id == "dstream":
-        return f"batch time {position.batch} ms"
-    text = f"batch {position.batch}"
-    if isinstance(position.end, dict):
-        for topic, ends in position.end["offsets"].items():
-            starts = position.start["offsets"].get(topic, {})
-            text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
-    elif position.source:
-        text += f" of {position.source}"
-    return harmless(text)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +21,11 @@ app = typer.Typer(
 Job = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show Spark's own output, and more of ours.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Form(StrEnum):
+    JSON = "json"
+    PARQUET = "parquet"
 
 
 def _print_version(wanted: bool) -> None:
@@ -87,6 +93,24 @@ def export(
     from streamfit.cli import operations
 
     operations.export(job, out)
+
+
+@app.command()
+def predict(
+    job: Job,
+    source: Annotated[str, typer.Argument(metavar="INPUT", help="A file or directory in the job's format.")],
+    out: Annotated[str, typer.Argument(metavar="OUT", help="A new directory.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A SavedModel. [default: the published one, or the last commit]")
+    ] = None,
+    form: Annotated[Form, typer.Option("--format", help="Of the output.")] = Form.JSON,
+    keep: Annotated[list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the output.")] = None,
+    verbose: Verbose = False,
+) -> None:
+    """Score files."""
+    from streamfit.cli.prediction import predict_files
+
+    predict_files(job, source, out, model, form.value, keep or [], verbose)
 
 
 @app.command()

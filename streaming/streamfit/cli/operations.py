@@ -12,6 +12,8 @@ from streamfit.cli.terminal import harmless
 from streamfit.config.job import load_job
 from streamfit.driver.exporting import export_model
 from streamfit.errors import ConfigError, StreamfitError
+from streamfit.publishing.publisher import publish_restored
+from streamfit.publishing.versions import Versions
 from streamfit.tfos.alias import write_alias
 from streamfit_connectors.filesystems.locations import split_location
 
@@ -53,9 +55,14 @@ def rollback(file: Path, sequence: int) -> None:
         store = Store(open_folder(job.settings.checkpoint.path))
         before = store.head()
         after = repairs.roll_back(store, job.settings.checkpoint, sequence)
-    undone = before.rows.trained - after.rows.trained
-    moved = f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
-    print(f"Commit {after.sequence} has the model of commit {sequence}; {moved}.")
+        undone = before.rows.trained - after.rows.trained
+        moved = f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
+        print(f"Commit {after.sequence} has the model of commit {sequence}; {moved}.", flush=True)
+        if publish := job.settings.publish:
+            versions = Versions(open_folder(publish.path))
+            builder = job.code(job.builder, "model.builder")
+            version = publish_restored(versions, store, after, builder, job.settings)
+            print(f"Published it as version {version}.")
 
 
 def adopt(file: Path) -> None:

@@ -31,6 +31,19 @@ _ON_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "1
 
 
 def training_conf(job: Job) -> dict[str, str]:
+    conf = spark_conf(job)
+    if isinstance(job.source, KafkaSource) and not _is_submitted():
+        from streamfit_connectors.kafka.connector import connector_conf
+        from streamfit_connectors.kafka.errors import KafkaSetupError
+
+        try:
+            conf |= connector_conf(conf, job.source.connector_jars)
+        except KafkaSetupError as error:
+            raise ConfigError(str(error)) from None
+    return conf
+
+
+def spark_conf(job: Job) -> dict[str, str]:
     conf = dict(job.spark)
     if _is_submitted():
         return conf
@@ -40,14 +53,6 @@ def training_conf(job: Job) -> dict[str, str]:
         conf["spark.master"] = master = f"local[{max(cores, job.settings.cluster.workers)}]"
     if master.startswith("local"):
         conf = _ON_LOOPBACK | conf
-    if isinstance(job.source, KafkaSource):
-        from streamfit_connectors.kafka.connector import connector_conf
-        from streamfit_connectors.kafka.errors import KafkaSetupError
-
-        try:
-            conf |= connector_conf(conf, job.source.connector_jars)
-        except KafkaSetupError as error:
-            raise ConfigError(str(error)) from None
     return {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"} | conf
 
 

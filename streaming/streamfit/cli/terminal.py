@@ -104,7 +104,8 @@ class LiveView:
             "batches": f"{head.batches:,}{committed}",
             "speed": rate and f"{rate:,.0f} rows/s",
             "lag": spell_lag(state.lag),
-            "score": head.scores and f"{spell_scores(head.scores)}  (overall: {spell_scores(head.overall_scores)})",
+            "score": head.scores and f"{spell_scores(head.scores)}  (recent: {spell_scores(head.recent_scores)})",
+            "published": state.published and f"version {state.published['version']}",
             "reject": self._reject and _spell_reject(self._reject),
         }
         table = Table.grid(padding=(0, 2))

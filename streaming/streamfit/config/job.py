@@ -12,18 +12,26 @@ from pathlib import Path
 from typing import Any
 
 from streamfit.config.code import Code, locate
-from streamfit.config.settings import CheckpointSettings, ClusterSettings, MetricsSettings, ModelSettings, Settings
+from streamfit.config.settings import (
+    CheckpointSettings,
+    ClusterSettings,
+    MetricsSettings,
+    ModelSettings,
+    PublishSettings,
+    Settings,
+)
 from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
 from streamfit.config.validation import nearest, validate
 from streamfit.errors import ConfigError
 
-_SECTIONS = ("model", "source", "cluster", "checkpoint", "metrics", "spark")
+_SECTIONS = ("model", "source", "cluster", "checkpoint", "publish", "metrics", "spark")
 _REQUIRED = ("model", "source", "checkpoint")
 _KEYS = {
     "source": SOURCE_KEYS,
     "model": ("builder", *ModelSettings.model_fields),
     "cluster": tuple(ClusterSettings.model_fields),
     "checkpoint": tuple(CheckpointSettings.model_fields),
+    "publish": tuple(PublishSettings.model_fields),
     "metrics": tuple(MetricsSettings.model_fields),
 }
 _HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
@@ -107,15 +115,14 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
     settings = validate(Settings, document, homes=_HOMES)
 
-    checkpoint = settings.checkpoint.model_copy(update={"path": _anchor(settings.checkpoint.path, folder)})
-    if isinstance(source, KafkaSource):
-        source = source.relative_to(folder)
-    else:
-        source = source.model_copy(update={"path": _anchor(source.path, folder)})
-    model = settings.model
-    if model.warm_start:
-        model = model.model_copy(update={"warm_start": _anchor(model.warm_start, folder)})
-    return Job(file, builder, settings.model_copy(update={"checkpoint": checkpoint, "model": model}), source, spark)
+    source = source.relative_to(folder) if isinstance(source, KafkaSource) else _anchored(source, folder)
+    sections = {name: _anchored(section, folder) for name, section in settings if section}
+    return Job(file, builder, settings.model_copy(update=sections), source, spark)
+
+
+def _anchored(section: Any, folder: Path) -> Any:
+    paths = {key: value for key, value in section if key in ("path", "warm_start", "holdout") and value}
+    return section.model_copy(update={key: _anchor(path, folder) for key, path in paths.items()})
 
 
 def _anchor(path: str, folder: Path) -> str:

@@ -1,4 +1,4 @@
-"""The keys of `[model]`, `[cluster]`, `[checkpoint]` and `[metrics]`, which `Trainer` also takes."""
+"""The keys of `[model]`, `[cluster]`, `[checkpoint]`, `[publish]` and `[metrics]`, which `Trainer` also takes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, field_validator, model_validator
 
 from streamfit.config.quantities import Deadline, OptionalDeadline, Size
+
+_HIGHER_IS_BETTER = re.compile(r"(^|_)(auc|accuracy|acc|precision|recall|f1_score|r2_score)($|_)")
+_LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|mae|mse|rmse|crossentropy)($|_)")
 
 
 def _check_location(path: str) -> str:
@@ -22,6 +25,7 @@ def _check_location(path: str) -> str:
 
 
 Count = Annotated[int, Field(strict=True, gt=0)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
 Location = Annotated[Name, AfterValidator(_check_location)]
 
@@ -42,6 +46,10 @@ class ModelSettings(Section):
     xla: StrictBool | Literal["auto"] = "auto"
     max_skipped_fraction: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
     warm_start: Name | None = None
+    spike_factor: Annotated[Number, Field(gt=1)] | None = None
+    spike_patience: Count = 10
+    score_window: Count = 50_000
+    drift_threshold: Annotated[Number, Field(gt=0)] = 15
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -94,6 +102,35 @@ class CheckpointSettings(Section):
     keep_rejects: Count = 1000
 
 
+class PublishSettings(Section):
+    path: Location
+    every: Deadline = Field(default="10m")  # type: ignore[assignment]
+    keep: Count = 5
+    metric: Name | None = None
+    better: Literal["higher", "lower"] | None = None
+    limit: Number | None = None
+    tolerance: Annotated[Number, Field(ge=0)] | None = None
+    holdout: Location | None = None
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.better == "higher" if self.better else bool(_HIGHER_IS_BETTER.search(self.metric or ""))
+
+    @field_validator("path", "holdout", mode="before")
+    @classmethod
+    def _take_paths(cls, path: Any) -> Any:
+        return os.fspath(path) if isinstance(path, os.PathLike) else path
+
+    @model_validator(mode="after")
+    def _check_gate(self) -> Self:
+        given = [key for key in ("better", "limit", "tolerance", "holdout") if getattr(self, key) is not None]
+        if given and not self.metric:
+            raise ValueError(f'`{given[0]}` is part of the gate, which needs a `metric`, such as "loss"')
+        if self.metric and not self.better and self.higher_is_better == bool(_LOWER_IS_BETTER.search(self.metric)):
+            raise ValueError(f'say whether {self.metric!r} is `better` when "higher" or "lower"')
+        return self
+
+
 class MetricsSettings(Section):
     port: Annotated[int, Field(strict=True, ge=0, le=65535)] | None = None
     """None tries the usual port, and takes a free one if that is busy."""
@@ -104,6 +141,7 @@ class Settings(Section):
     model: ModelSettings
     cluster: ClusterSettings = ClusterSettings()
     checkpoint: CheckpointSettings
+    publish: PublishSettings | None = None
     metrics: MetricsSettings = MetricsSettings()
 
     @model_validator(mode="after")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -98,4 +98,5 @@ def _advice(finding: Any) -> str:
 
 def _subsection(section: type[BaseModel], key: str) -> type[BaseModel] | None:
     kind = section.model_fields[key].annotation if key in section.model_fields else None
-    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+    kinds = (kind, *get_args(kind))  # a section may be optional
+    return next((each for each in kinds if isinstance(each, type) and issubclass(each, BaseModel)), None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from streamfit.checkpoints.manifest import Manifest, Rows
@@ -88,10 +88,18 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
             "lost_offsets": head.lost_offsets + batch.lost_offsets,
             "recent_skips": _recent_skips(head, report, max_skipped_fraction),
             "scores": report.get("scores") or head.scores,
+            "recent_scores": report.get("recent") or head.recent_scores,
             "overall_scores": report.get("overall") or head.overall_scores,
             "decoded_fields": batch.decoded_fields if outcome.rows else head.decoded_fields,
         }
     )
+
+
+def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
+    """Its record in `rejects/` outlives the commit, and tells which input to look at or to send again."""
+    record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": outcome.rows}
+    record["position"] = batch.position.model_dump()
+    return replace(outcome, report={"skipped": outcome.rows}, rejects=[record, *outcome.rejects])
 
 
 def _recent_skips(head: Manifest, report: Mapping[str, Any], limit: float) -> tuple[float, float]:

@@ -7,13 +7,20 @@ import pickle
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from streamfit.checkpoints.manifest import Manifest
 from streamfit.checkpoints.store import Store
 from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
-from streamfit.errors import CheckpointError, ConfigError, ModelError
+from streamfit.driver.halt import Halt
+from streamfit.errors import CheckpointError, ClusterError, ConfigError, ModelError
+from streamfit.publishing.versions import card_of
 from streamfit_connectors.filesystems.contract import Folder
 
 
@@ -24,16 +31,34 @@ def export_model(store: Store, builder: Code, settings: Settings, folder: Folder
         raise ConfigError(f"Nothing has been trained under {store.root.uri} yet, so there is no model to export.")
     if not name.endswith(".keras") and folder.info(name) is not None and _holds_anything(folder, name):
         raise ConfigError(f"{folder.uri}/{name} exists. A SavedModel needs a new directory; a .keras file is replaced.")
-    with tempfile.TemporaryDirectory(prefix="streamfit-export-") as scratch:
-        out = Path(scratch, "model.keras" if name.endswith(".keras") else "model")
-        request = {"builder": builder, "settings": settings.model, "parts": parts, "out": out}
-        request |= {"fields": head.model.fields, "fingerprint": head.model.fingerprint}
-        _run(pickle.dumps(request), Path(scratch, "refusal"), settings.cluster.stall_timeout)
+    with exported(head, parts, builder, settings, card_of(head), as_keras=name.endswith(".keras")) as out:
         try:
             folder.upload(out, name)
         except OSError as error:
             raise CheckpointError(f"The model could not be written to {folder.uri}/{name}: {error}") from None
     return head.sequence
+
+
+@contextmanager
+def exported(
+    head: Manifest,
+    parts: Mapping[str, bytes],
+    builder: Code,
+    settings: Settings,
+    card: Mapping[str, Any],
+    *,
+    as_keras: bool = False,
+    halt: Halt | None = None,
+) -> Iterator[Path]:
+    """The commit's model on the local disk, for as long as the block lasts."""
+    assert head.model is not None
+    with tempfile.TemporaryDirectory(prefix="streamfit-export-") as scratch:
+        out = Path(scratch, "model.keras" if as_keras else "model")
+        request = {"builder": builder, "settings": settings.model, "parts": parts, "out": out, "card": card}
+        request |= {"fields": head.model.fields, "fingerprint": head.model.fingerprint}
+        Path(scratch, "request").write_bytes(pickle.dumps(request))
+        _run(Path(scratch), settings.cluster.stall_timeout, halt or Halt())
+        yield out
 
 
 def _holds_anything(folder: Folder, name: str) -> bool:
@@ -43,20 +68,33 @@ def _holds_anything(folder: Folder, name: str) -> bool:
         return True
 
 
-def _run(request: bytes, refusal: Path, timeout: float) -> None:
+def _run(scratch: Path, timeout: float, halt: Halt) -> None:
+    """The process clears `scratch` away if its stdin closes, as it does when the driver is killed."""
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": "",
         "KERAS_BACKEND": "tensorflow",
         "PYTHONHASHSEED": "0",
         "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
     }
-    command = [sys.executable, "-P", "-m", "streamfit.learning.export", str(refusal)]
-    try:
-        done = subprocess.run(command, input=request, capture_output=True, env=environment, timeout=timeout)
-    except subprocess.TimeoutExpired:
-        raise ModelError(f"The export took over {spell_duration(timeout)} (`stall_timeout`).") from None
-    if refusal.exists():
-        raise (ConfigError if done.returncode == ConfigError.exit_status else ModelError)(refusal.read_text())
-    if done.returncode:
-        before, start, rest = done.stderr.decode(errors="replace").partition("Traceback")
-        raise ModelError(f"The export failed: {start + rest or before[-3000:]}")
+    command = [sys.executable, "-P", "-m", "streamfit.learning.export", str(scratch)]
+    deadline = time.monotonic() + timeout
+    with (
+        (scratch / "log").open("wb") as log,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+        ) as process,
+    ):
+        try:
+            while process.poll() is None:
+                if time.monotonic() > deadline:
+                    raise ClusterError(f"The export took over {spell_duration(timeout)} (`stall_timeout`).")
+                halt.forced.wait(0.05)
+                halt.raise_if_forced()
+        finally:
+            process.kill()
+    if (refusal := scratch / "refusal").exists():
+        raise (ConfigError if process.returncode == ConfigError.exit_status else ModelError)(refusal.read_text())
+    if process.returncode:
+        before, start, rest = (scratch / "log").read_text(errors="replace").partition("Traceback")
+        kind = ClusterError if process.returncode < 0 else ModelError  # a kill for lack of memory may not recur
+        raise kind(f"The export failed with status {process.returncode}: {start + rest or before[-3000:]}")

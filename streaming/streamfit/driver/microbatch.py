@@ -18,11 +18,12 @@ from streamfit.driver.feeds.batch import Batch, Offer
 from streamfit.driver.halt import Halt, Halted
 from streamfit.driver.jobs import cancellable
 from streamfit.driver.retries import Diverged, Retries, cause_of
-from streamfit.driver.rounds import Rounds
+from streamfit.driver.rounds import Purpose, Rounds
 from streamfit.driver.state import BatchDone, ServiceState
 from streamfit.driver.workers import Workers
 from streamfit.errors import InputError
 from streamfit.learning.signature import to_fields
+from streamfit.quality import drift, spikes
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import Names
 
@@ -67,6 +68,18 @@ class MicroBatches:
             if not self.failure and not self._halt.asked.is_set():
                 self._guarded(lambda: self._workers.restore(self._head()))
 
+    def score(self, plan: Callable[[Manifest], Batch]) -> tuple[Manifest, dict[str, bytes], Outcome]:
+        """Scores other input with the committed model, between two batches. Gives that model too."""
+        with self.busy:
+            try:
+                self._workers.restore(head := self._head())
+                rounds = self._stage(batch := plan(head), head, "score")
+            except BaseException:
+                self._workers.stop()  # `heal` or the next batch starts them again
+                raise
+            self._workers.distrust()
+            return head, self._writer.store.parts(head), Outcome.of(batch, rounds.seals, rounds.report)
+
     def _attempt(self, offer: Offer) -> None:
         head = self._head()
         if offer.is_in(head.position):
@@ -76,26 +89,30 @@ class MicroBatches:
         self._state.phase = "training"
         batch = offer.plan(head)
         self._workers.restore(head)
-        rounds, staging_seconds = self._stage_and_train(batch, head)
+        rounds = self._stage(batch, head, "score" if self._settings.model.spike_factor else "train")
+        verdict = spikes.judge(head.loss_level, rounds.report, self._settings.model)
+        if not verdict.holds:
+            self._finish_training(rounds, head)
         outcome = Outcome.of(batch, rounds.seals, rounds.report)
         if not head.model:
             accounts.refuse_misfit(outcome)
         if not (outcome.rows or outcome.causes or offer.commits_when_empty):
             return
         committing = time.monotonic()
-        manifest = self._commit(head, batch, outcome)
+        manifest = self._commit(head, batch, outcome, verdict)
         ended = time.monotonic()
         if manifest.batch_rows.read:
             self._state.last_data = ended
-        phases = {"stage": staging_seconds, "train": rounds.training_seconds, "commit": ended - committing}
+        phases = {"stage": rounds.staging_seconds, "train": rounds.training_seconds, "commit": ended - committing}
         self._state.batch_done(BatchDone(manifest, ended - started, phases, next(iter(outcome.rejects), None)))
 
-    def _stage_and_train(self, batch: Batch, head: Manifest) -> tuple[Rounds, float]:
+    def _stage(self, batch: Batch, head: Manifest, purpose: Purpose) -> Rounds:
+        """The nodes train or score the first splits while Spark reads the later ones."""
         columns = self._columns(batch, head)
         table = self._workers.open_stage(
             columns or tuple(Column(name, "string") for name in self._settings.model.labels)
         )
-        rounds = Rounds(self._workers, table, batch.order(), trains=columns is not None)
+        rounds = Rounds(self._workers, table, batch.order(), purpose if columns else "count")
         rounds.start()
         started = time.monotonic()
         try:
@@ -104,14 +121,12 @@ class MicroBatches:
         except BaseException as error:
             rounds.abandon()
             raise rounds.failure or error from None
-        staging_seconds = time.monotonic() - started
+        rounds.staging_seconds = time.monotonic() - started
         rounds.finish()
         batch.require_complete(rounds.seals)
         if columns is None and any(seal.rows for seal in rounds.seals.values()):
             raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
-        if rounds.report and not rounds.report["finite"]:
-            self._train_without_the_overflow(rounds, head)
-        return rounds, staging_seconds
+        return rounds
 
     def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:
         """None while no record has shown what the source holds."""
@@ -139,16 +154,25 @@ class MicroBatches:
         if lacking := Names(field.name for field in fields).lacking(labels):
             raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")
 
-    def _train_without_the_overflow(self, rounds: Rounds, head: Manifest) -> None:
-        log.warning("A step overflowed the model or its optimizer. Training the batch again without it.")
-        self._workers.restore(head)
-        rounds.again_carefully()
-        if not rounds.report or not rounds.report["finite"]:
+    def _finish_training(self, rounds: Rounds, head: Manifest) -> None:
+        if rounds.report and self._settings.model.spike_factor:  # so far it has only been scored
+            rounds.train_all()
+        if rounds.report and not rounds.report["finite"]:
+            log.warning("A step overflowed the model or its optimizer. Training the batch again without it.")
+            self._workers.restore(head)
+            rounds.train_all(careful=True)
+        if rounds.report and not rounds.report["finite"]:
             raise Diverged("The model's state is not finite, even with every step checked. Nothing was committed.")
 
-    def _commit(self, head: Manifest, batch: Batch, outcome: Outcome) -> Manifest:
-        manifest = accounts.successor(head, batch, outcome, self._settings.model.max_skipped_fraction)
-        parts = self._workers.save() if outcome.rows else None
+    def _commit(self, head: Manifest, batch: Batch, outcome: Outcome, verdict: spikes.Verdict) -> Manifest:
+        settings = self._settings.model
+        if verdict.holds:
+            outcome = accounts.held_back(outcome, batch, verdict.reason)
+        manifest = accounts.successor(head, batch, outcome, settings.max_skipped_fraction)
+        drifted, notice = drift.observe(head, outcome.report.get("step_losses", ()), settings.drift_threshold)
+        watched = {"loss_level": verdict.level, "held_batches": head.held_batches + verdict.holds, "drift": drifted}
+        manifest = manifest.model_copy(update=watched)
+        parts = self._workers.save() if outcome.rows and not verdict.holds else None
         if parts:
             manifest = manifest.model_copy(update={"model": self._workers.model})
         self._head_is_known = False
@@ -159,6 +183,10 @@ class MicroBatches:
             self.waiting_for_store_since = None
         self._head_is_known = True
         self._workers.committed(manifest)
+        if verdict.holds:
+            self._workers.distrust()
+        for message in filter(None, (verdict.reason, notice)):
+            log.warning("Batch %d: %s", manifest.batches, message)
         return manifest
 
     def _head(self) -> Manifest:

@@ -5,31 +5,34 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from streamfit.driver.halt import Halted
 from streamfit.driver.workers import Workers
 from streamfit.tasks.dealing import Key, Seal, Table
 
 _POLL_SECONDS = 0.5
+Purpose = Literal["train", "score", "count"]
 
 
 class Rounds(threading.Thread):
     """Has a thread of its own, as Spark's job must run on the thread that Spark gave the batch to."""
 
-    def __init__(self, workers: Workers, table: Table, order: Iterator[Key], trains: bool) -> None:
+    def __init__(self, workers: Workers, table: Table, order: Iterator[Key], purpose: Purpose) -> None:
         super().__init__(name="streamfit-rounds", daemon=True)
         self.seals: dict[Key, Seal] = {}
         self.report: dict[str, Any] | None = None
         """None if the batch had no row to train."""
         self.failure: BaseException | None = None
-        self.training_seconds = 0.0
+        self.staging_seconds = self.training_seconds = 0.0
         self._workers = workers
         self._cluster = workers.cluster
         self._stage = table.stage
         self._order = order
         self._next = next(order, None)
-        self._trains = trains
+        self._purpose = purpose
         self._granted: dict[Key, tuple[Key, int, int, int]] = {}
         self._begun = False
         self._abandoned = False
@@ -60,10 +63,11 @@ class Rounds(threading.Thread):
     def abandon(self) -> None:
         self._abandoned = True
 
-    def again_carefully(self) -> None:
-        """The rows are still staged, so Spark need not read them again."""
-        self._workers.begin(careful=True)
-        self.report = self._command(list(self._granted.values()), final=True)
+    def train_all(self, careful: bool = False) -> None:
+        """After `finish`. The rows are still staged, so Spark need not read them again."""
+        grants = list(self._granted.values())
+        self._begin_training(grants, careful)
+        self.report = self._command(grants, final=True)
 
     def _collect(self) -> bool:
         """Waits for new seals, and says whether there will be no more."""
@@ -91,26 +95,30 @@ class Rounds(threading.Thread):
         seals = [self.seals[key] for key in keys if self.seals[key].rows]
         grants = [(seal.key, seal.attempt, seal.rows, seal.rotation) for seal in seals]
         self._granted |= {grant[0]: grant for grant in grants}
-        if not self._trains or not (grants or (final and self._begun)):
+        if self._purpose == "count" or not (grants or (final and self._begun)):
             return
-        if not self._begun:
-            self._choose_xla(grants)
-            self._workers.begin(careful=False)
-            self._begun = True
+        if not self._begun and self._purpose == "score":
+            self._workers.begin_scoring()
+        elif not self._begun:
+            self._begin_training(grants, careful=False)
+        self._begun = True
         self.report = self._command(grants, final)
 
     def _command(self, grants: list[Any], final: bool) -> Any:
         started = time.monotonic()
-        report = self._cluster.everywhere("train", grants=grants, final=final)[0]
+        reports = self._cluster.everywhere("train", grants=grants, final=final)
         self.training_seconds += time.monotonic() - started
-        return report
+        return reports[0] and reports[0] | {
+            "step_losses": np.sum([each["step_losses"] for each in reports], 0).tolist()
+        }
 
-    def _choose_xla(self, grants: list[Any]) -> None:
+    def _begin_training(self, grants: list[Any], careful: bool) -> None:
         workers = self._workers
         if workers.xla is None and workers.model:
             _, _, _, rotation = grants[0]  # the node with this rank has the split's first row
             faster = self._cluster.command(self._cluster.nodes[rotation], "try_xla", grant=grants[0])
             workers.model = workers.model.model_copy(update={"xla": faster})
+        workers.begin(careful)
 
 
 def _sortable(key: Key) -> list[tuple[bool, Any]]:

@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from streamfit.checkpoints import signals
@@ -19,12 +20,17 @@ from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
 from streamfit.driver.feeds.choice import Attachment, choose_feed
+from streamfit.driver.feeds.holdout import holdout_plan
 from streamfit.driver.halt import Halt, Halted
 from streamfit.driver.microbatch import MicroBatches
 from streamfit.driver.monitor import Monitor
 from streamfit.driver.state import ServiceState
 from streamfit.driver.workers import Workers
 from streamfit.errors import CheckpointError, ClusterError, ConfigError, FeedTimeout, StreamfitError
+from streamfit.publishing.publisher import Publisher
+from streamfit.publishing.versions import Versions
+from streamfit_connectors.filesystems.contract import Folder
+from streamfit_connectors.filesystems.locations import open_folder
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -42,6 +48,7 @@ class Service:
         self, spark: SparkSession, builder: Code, settings: Settings, store: Store, state: ServiceState
     ) -> None:
         self._spark = spark
+        self._builder = builder
         self._settings = settings
         self._store = store
         self._state = state
@@ -50,6 +57,7 @@ class Service:
         self.ended = threading.Event()
         self.failure: BaseException | None = None
         self._monitor: Monitor | None = None
+        self._publisher: Publisher | None = None
         self._chores: dict[str, threading.Thread] = {}
         self._next_store_poll = 0.0
         state.live_workers = lambda: self.workers.live
@@ -74,6 +82,7 @@ class Service:
         head, parts = self._store.latest()
         self._state.head = head
         self.feed = choose_feed(self._spark, attached, self._store.root, head.position.generation)
+        open_publisher = self._prepare_publishing(attached)
         self.workers.restore(head, parts)
         self._writer = Writer(self._store, self._settings.checkpoint)
         try:
@@ -84,6 +93,7 @@ class Service:
             self._batches = MicroBatches(
                 self._spark.sparkContext, self._settings, self.workers, self._writer, self._state, self.halt
             )
+            self._publisher = open_publisher()
             self._state.phase = "waiting"
             self._state.last_data = time.monotonic()
             self.feed.start(self._batches.offer)
@@ -95,16 +105,25 @@ class Service:
             self._monitor.start()
         threading.Thread(target=self._watch, name="streamfit-service", daemon=True).start()
 
+    def _prepare_publishing(self, attached: Attachment) -> Callable[[], Publisher | None]:
+        """Checks its paths now. The rest must wait for the epoch."""
+        if not (settings := self._settings.publish):
+            return lambda: None
+        versions = Versions(open_folder(settings.path, self._spark.sparkContext))
+        _require_writable(versions.folder, "publish")
+        plan = settings.holdout and holdout_plan(self._spark, settings.holdout, attached)
+
+        def open_publisher() -> Publisher:
+            score = partial(self._batches.score, plan) if plan else None
+            publisher = Publisher(versions, self._writer, self._builder, self._settings, self._state, self.halt, score)
+            publisher.make_up_for_rollback()
+            return publisher
+
+        return open_publisher
+
     def _require_writable(self) -> None:
         root = self._store.root
-        probe = f".probe-{uuid.uuid4().hex}"
-        try:
-            root.create(probe, b"")
-            root.delete(probe)
-        except OSError as error:
-            if isinstance(error, PermissionError) or root.local_path(""):
-                raise ConfigError(f"The checkpoint path {root.uri} cannot be written: {error}") from None
-            raise
+        _require_writable(root, "checkpoint")
         if not root.renames_atomically:
             log.warning(
                 "%s has no atomic rename. Commits there survive a crash, but nothing can stop two drivers from "
@@ -130,6 +149,8 @@ class Service:
         if time.monotonic() > self._next_store_poll:
             self._next_store_poll = time.monotonic() + _STORE_POLL_SECONDS
             self._chore("signals", self._read_signals)
+        if self._publisher and self._publisher.is_due():
+            self._chore("publish", self._publisher.publish)
         if self._batches.busy.locked() or self._is_doing("restart"):
             return
         try:
@@ -210,12 +231,23 @@ class Service:
             self.failure = self.failure or error
         self.halt.asked.set()
 
+    def _publish_last(self, publisher: Publisher) -> None:
+        """It waits its turn behind one that is under way."""
+        self._chore("last", publisher.publish)
+        deadline = time.monotonic() + self._settings.cluster.stall_timeout
+        while self._is_doing("last") and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
+            pass
+
     def _close(self) -> None:
         """Each step has a deadline, as any of them may be waiting for a JVM or a store that has frozen."""
         deadline = time.monotonic() + GRACE_SECONDS
         while self._batches.busy.locked() and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
             pass
         self.failure = self.failure or self._batches.failure
+        if self._publisher and isinstance(self.failure, FeedTimeout | None):
+            if self._batches.busy.locked() and not self._is_doing("publish"):
+                self.workers.interrupt()  # the batch has had its time
+            self._publish_last(self._publisher)
         self.halt.forced.set()
         self.workers.interrupt()
         _within(10, self.feed.stop)
@@ -226,6 +258,17 @@ class Service:
         _within(5, lambda: signals.mark_ended(self._store, self._writer.epoch))
         self._state.phase = "stopped"
         self.ended.set()
+
+
+def _require_writable(folder: Folder, purpose: str) -> None:
+    probe = f".probe-{uuid.uuid4().hex}"
+    try:
+        folder.create(probe, b"")
+        folder.delete(probe)
+    except OSError as error:
+        if isinstance(error, PermissionError) or folder.local_path(""):
+            raise ConfigError(f"The {purpose} path {folder.uri} cannot be written: {error}") from None
+        raise
 
 
 def _within(seconds: float, action: Callable[[], None]) -> None:

@@ -58,6 +58,11 @@ class ServiceState:
     source_reachable: bool | None = None
     ignored_files: Mapping[str, int] = field(default_factory=dict)
     retries: Counter[str] = field(default_factory=lambda: Counter(cluster=0, storage=0, model=0))
+    published: Mapping[str, Any] | None = None
+    """The highest version's card, with its `version`."""
+    publishes: Counter[str] | None = None
+    """By outcome; None if the job does not publish."""
+    score_window: int = 0
     live_workers: Callable[[], int] = lambda: 0
     observers: list[Callable[[BatchDone], None]] = field(default_factory=list)
 

@@ -93,6 +93,13 @@ class Workers:
         self._holding = None
         self.cluster.everywhere("begin", xla=bool(self.xla), careful=careful)
 
+    def begin_scoring(self) -> None:
+        self.cluster.everywhere("begin_scoring")
+
+    def distrust(self) -> None:
+        """After scoring alone, in case the model changes itself even then."""
+        self._holding = None
+
     @property
     def xla(self) -> bool | None:
         """None until it has been timed."""

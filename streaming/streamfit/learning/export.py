@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import os
 import pickle
+import shutil
 import sys
+import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +23,7 @@ from streamfit.learning import state
 from streamfit.learning.binding import bind, pack_inputs
 from streamfit.learning.models import build_model, create_variables
 from streamfit.learning.signature import Fields, from_fields
+from streamfit.publishing.versions import CARD
 
 
 def export(
@@ -27,6 +33,7 @@ def export(
     fingerprint: Any,
     parts: dict[str, bytes],
     out: Path,
+    card: dict[str, Any],
 ) -> None:
     function = builder.load(out.parent)
 
@@ -43,11 +50,21 @@ def export(
         return
     specs = {name: tf.TensorSpec((None, *use.shape), use.dtype, name) for name, use in signature.inputs.items()}
     model.export(out, input_signature=[pack_inputs(model, signature.packing, specs)], verbose=False)
+    (out / CARD).parent.mkdir(exist_ok=True)
+    (out / CARD).write_text(json.dumps(card | {"signature": signature.to_json()}, indent=2))
+
+
+def _end_with_parent(scratch: Path) -> None:
+    os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
 
 
 if __name__ == "__main__":
+    tempfile.tempdir = sys.argv[1]
+    threading.Thread(target=_end_with_parent, args=(Path(sys.argv[1]),), daemon=True).start()
     try:
-        export(**pickle.load(sys.stdin.buffer))
+        export(**pickle.loads(Path(sys.argv[1], "request").read_bytes()))
     except StreamfitError as error:
-        Path(sys.argv[1]).write_text(str(error))
+        Path(sys.argv[1], "refusal").write_text(str(error))
         sys.exit(error.exit_status)

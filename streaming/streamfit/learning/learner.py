@@ -15,6 +15,7 @@ from streamfit.learning import state
 from streamfit.learning.collectives import Group
 from streamfit.learning.loop import Loop
 from streamfit.learning.models import create_variables, refuse_hidden_randomness
+from streamfit.learning.objective import is_summed
 from streamfit.learning.scores import Scores
 from streamfit.learning.signature import Signature
 
@@ -31,7 +32,8 @@ class Learner:
         self._signature = signature
         self._settings = settings
         self._loop = Loop(model, signature, group, settings.batch_size, sync_every)
-        self._scores = Scores(model)
+        self._scores = Scores(model, settings.score_window)
+        self._is_summed = is_summed(model)
         self._built_rate = self._rate()
         self._checked_randomness = not settings.deterministic
 
@@ -61,21 +63,33 @@ class Learner:
             refuse_hidden_randomness(self._graph)
             self._checked_randomness = True
         self._loop.begin()
+        self._learns = True
+        self._losses: list[np.ndarray] = []
 
-    def train(self, columns: Sequence[np.ndarray], table: np.ndarray, first_step: int) -> None:
-        self._graph(list(columns), table, first_step)
+    def begin_scoring(self) -> None:
+        self._graph = self._loop.scoring_graph()
+        self._loop.reset_scores()
+        self._learns, self._losses = False, []
+
+    def run(self, columns: Sequence[np.ndarray], table: np.ndarray, first_step: int) -> None:
+        losses = self._graph(list(columns), table, first_step).numpy().astype(np.float64)
+        if self._is_summed:  # as for a whole minibatch, so that steps can be compared
+            covered = table[:, 2 if self._learns and self._loop.shares_steps else 1]
+            losses[:, 0] *= self._settings.batch_size / np.maximum(covered, 1)
+        self._losses.append(np.where(np.isfinite(losses).all(axis=1, keepdims=True), losses, 0))
 
     def finish(self) -> dict[str, Any]:
-        tally, sums, finite = self._loop.finish()
+        """Every node gives the same, but for `step_losses`, which the driver adds up."""
+        (tally, *sums), finite = self._loop.finish() if self._learns else (self._loop.summed_scores(), True)
         trained, skipped, dropped_steps = map(int, tally.numpy())
-        scores, overall = self._scores.add(sums)
+        scores = self._scores.add(sums, trained) if self._learns else {"scores": self._scores.of(sums)}
         return {
             "trained": trained,
             "skipped": skipped,
             "dropped_steps": dropped_steps,
             "finite": bool(finite),
-            "scores": scores if trained else {},
-            "overall": overall,
+            "step_losses": [step for run in self._losses for step in run.tolist()],
+            **(scores if trained else {}),
         }
 
     def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool:

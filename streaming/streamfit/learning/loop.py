@@ -33,7 +33,7 @@ class Loop:
         self._specs = [tf.TensorSpec((None, *column.shape), column.dtype) for column in signature.columns]
         self._steps = Steps(model, signature, group, self.blank_rows(2))
         self._seeds = seed_states(model)
-        self._graphs: dict[tuple[bool, bool], Any] = {}
+        self._graphs: dict[object, Any] = {}
         self._anchors = [tf.Variable(each.value) for each in model.trainable_weights if self._averages]
         with tf.device("CPU:0"):
             self.progress = tf.Variable(0, dtype=tf.int64)
@@ -42,10 +42,16 @@ class Loop:
             self._averaged_at = tf.Variable(0, dtype=tf.int64)
         self.begin = tf.function(self._begin, autograph=False)
         self.finish = tf.function(self._finish, autograph=False)
+        self.reset_scores = tf.function(self._reset_scores, autograph=False)
+        self.summed_scores = tf.function(self._summed_scores, autograph=False)
 
     @property
     def shares_work(self) -> bool:
         return self._group.size > 1
+
+    @property
+    def shares_steps(self) -> bool:
+        return self.shares_work and not self._averages
 
     @property
     def traces(self) -> int:
@@ -55,39 +61,67 @@ class Loop:
         return [tf.zeros([count, *spec.shape[1:]], spec.dtype) for spec in self._specs]
 
     def graph(self, xla: bool, careful: bool) -> Any:
-        """Takes the columns, a table of steps (see `Schedule`) and the first step's number in the batch."""
-        if (xla, careful) not in self._graphs:
+        """Takes the columns, a table of steps (see `Schedule`) and the first step's number in the batch.
 
-            def run(columns: Columns, table: Any, first: Any) -> None:
-                self._run(columns, table, first, xla, careful)
+        Gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
+        """
+        return self._graph((xla, careful), partial(self._train, xla=xla, careful=careful))
 
+    def scoring_graph(self) -> Any:
+        """The same, but it learns nothing and needs no other node."""
+        return self._graph("scoring", self._score)
+
+    def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
+        if key not in self._graphs:
             signature = [self._specs, tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([], tf.int32)]
-            self._graphs[xla, careful] = tf.function(run, input_signature=signature, autograph=False)
-        return self._graphs[xla, careful]
+            self._graphs[key] = tf.function(lambda *each: run(*each), input_signature=signature, autograph=False)
+        return self._graphs[key]
 
-    def _run(self, columns: Columns, table: Any, first: Any, xla: bool, careful: bool) -> None:
+    def _train(self, columns: Columns, table: Any, first: Any, xla: bool, careful: bool) -> Any:
         speed_up = self._compiled if xla else _traced
 
-        def step(index: Any, tally: Any) -> tuple[Any, Any]:
-            start, rows, total, leads = tf.unstack(table[index])
-            mine = [column[start : start + rows] for column in columns]
-            if self.shares_work and not self._averages:
+        def step(mine: Columns, rows: Any, total: Any, leads: Any) -> Any:
+            if self.shares_steps:
                 share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
-                applied = self._steps.together(mine, share, careful, speed_up)
-            else:
-                alone = speed_up(partial(self._steps.alone, careful=careful))
-                applied = tf.cond(rows > 0, lambda: alone(mine), lambda: tf.constant(True))
-            tally += tf.where(applied, [rows, 0, 0], [0, rows, leads])
-            if self._averages:
-                due = (first + index + 1) % self._sync_every == 0
-                either(due, lambda: self._average(self._tally[0] + tf.cast(tally[0], tf.int64)), lambda: None)
-            self.progress.assign_add(1)
-            return index + 1, tally
+                return self._steps.together(mine, share, careful, speed_up)
+            alone = speed_up(partial(self._steps.alone, careful=careful))
+            return tf.cond(rows > 0, lambda: alone(mine), lambda: tf.constant(True))
 
-        count = tf.shape(table)[0]
-        start = (tf.constant(0), tf.zeros([3], tf.int32))
-        _, tally = tf.while_loop(lambda index, _: index < count, step, start, parallel_iterations=1)
+        def average_if_due(index: Any, learned: Any) -> None:
+            due = (first + index + 1) % self._sync_every == 0
+            either(due, lambda: self._average(self._tally[0] + tf.cast(learned, tf.int64)), lambda: None)
+
+        return self._each_step(columns, table, step, average_if_due if self._averages else None)
+
+    def _score(self, columns: Columns, table: Any, _: Any) -> Any:
+        def step(mine: Columns, rows: Any, *_: Any) -> Any:
+            return tf.cond(rows > 0, lambda: _traced(self._steps.score_only)(mine), lambda: tf.constant(True))
+
+        return self._each_step(columns, table, step, None)
+
+    def _each_step(
+        self, columns: Columns, table: Any, step: Callable[..., Any], then: Callable[..., None] | None
+    ) -> Any:
+        tracker = self._model._loss_tracker
+
+        def tracked() -> Any:
+            return tf.stack([tracker.total.value.read_value(), tracker.count.value.read_value()])
+
+        def body(index: Any, tally: Any, totals: Any) -> tuple[Any, Any, Any]:
+            start, rows, total, leads = tf.unstack(table[index])
+            applied = step([column[start : start + rows] for column in columns], rows, total, leads)
+            tally += tf.where(applied, [rows, 0, 0], [0, rows, leads])
+            if then:
+                then(index, tally[0])
+            self.progress.assign_add(1)
+            return index + 1, tally, totals.write(index, tracked())
+
+        count, before = tf.shape(table)[0], tracked()
+        start = (tf.constant(0), tf.zeros([3], tf.int32), tf.TensorArray(before.dtype, count, element_shape=[2]))
+        _, tally, totals = tf.while_loop(lambda index, *_: index < count, body, start, parallel_iterations=1)
         self._tally.assign_add(tf.cast(tally, tf.int64))
+        running = tf.concat([[before], totals.stack()], 0)
+        return running[1:] - running[:-1]
 
     def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """XLA compiles again for each shape, so it gets only the minibatches of the usual size."""
@@ -120,25 +154,31 @@ class Loop:
         share = tf.where(total > 0, rows / total, 1 / self._group.size)
         return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._steps.dtype)
 
-    def _begin(self) -> None:
+    def _reset_scores(self) -> None:
         self._tally.assign([0, 0, 0])
-        self._averaged_at.assign(0)
         for metric in self._model.metrics:
             metric.reset_state()
+
+    def _summed_scores(self) -> list[Any]:
+        """The tally and the metrics' variables, summed over the nodes."""
+        sums = [self._tally.read_value(), *(each.value.read_value() for each in self._model.metrics_variables)]
+        return self._group.reduce(sums, tf.float64) if self.shares_work else sums
+
+    def _begin(self) -> None:
+        self._reset_scores()
+        self._averaged_at.assign(0)
         for anchor, weight in zip(self._anchors, self._model.trainable_weights, strict=False):
             anchor.assign(weight.value)
         self._shift_seeds(+1)
 
-    def _finish(self) -> tuple[Any, list[Any], Any]:
-        """The tally and the metrics' variables, summed over the nodes, and whether the state is finite."""
+    def _finish(self) -> tuple[list[Any], Any]:
+        """The summed scores, and whether the state is finite."""
         model = self._model
         self._shift_seeds(-1)
-        sums = [self._tally.read_value(), *(each.value.read_value() for each in model.metrics_variables)]
         if self.shares_work:
             self._reconcile()
-            sums = self._group.reduce(sums, tf.float64)
         state = (*model.trainable_weights, *self._steps.statistics, *model.optimizer.variables)
-        return sums[0], sums[1:], all_finite(each.value for each in state)
+        return self._summed_scores(), all_finite(each.value for each in state)
 
     def _reconcile(self) -> None:
         diverged = [*self._steps.statistics, *self._seeds]

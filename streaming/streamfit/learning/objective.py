@@ -58,11 +58,19 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: S
     return loss
 
 
+def is_summed(model: keras.Model) -> bool:
+    """Whether the loss grows with the rows of a minibatch."""
+    return _reductions(model) == {"sum"}
+
+
+def _reductions(model: keras.Model) -> set[str]:
+    losses = model._compile_loss._flat_losses if model._compile_loss is not None else None
+    return {_KINDS.get(each.loss.reduction, "mean") for each in losses or ()}
+
+
 def reduction(model: keras.Model) -> str:
     """ "mean", "sum" or "weighted". A loss that the model computes itself counts as a mean."""
-    losses = model._compile_loss._flat_losses if model._compile_loss is not None else None
-    kinds = {_KINDS.get(each.loss.reduction, "mean") for each in losses or ()}
-    if len(kinds) > 1:
+    if len(kinds := _reductions(model)) > 1:
         raise ConfigError(
             "The model's losses have different reductions, so several workers cannot combine their "
             "gradients. Give them one reduction, or set workers = 1 or sync_every > 1."

@@ -1,4 +1,4 @@
-"""Progressive validation: the model's metrics over the last micro-batch, and over all of them."""
+"""Progressive validation: the model's metrics over the last micro-batch, over recent rows and over all."""
 
 from __future__ import annotations
 
@@ -15,36 +15,45 @@ import tensorflow as tf
 class Scores:
     """Keras's metrics keep sums, so their variables can be added over nodes and over batches."""
 
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, window: int) -> None:
+        self._window = window
         self._model = model
         self._variables = model.metrics_variables
-        self._totals = [np.zeros(variable.shape) for variable in self._variables]
+        self._totals = {span: [np.zeros(each.shape) for each in self._variables] for span in ("metrics", "recent")}
         specs = [tf.TensorSpec(variable.shape, tf.float64) for variable in self._variables]
         self._evaluate = tf.function(self._results, input_signature=[specs])
         # Totals saved under another set of metrics are left behind.
         layout = repr([(each.name, tuple(each.shape)) for each in self._variables])
         layout += repr(sorted(self._evaluate.get_concrete_function().structured_outputs))
-        self._prefix = f"metrics/{hashlib.sha256(layout.encode()).hexdigest()[:8]}"
+        self._layout = hashlib.sha256(layout.encode()).hexdigest()[:8]
 
-    def add(self, sums: Sequence[Any]) -> tuple[dict[str, float], dict[str, float]]:
-        """Takes one batch's variables, and gives its scores and the overall ones."""
+    def add(self, sums: Sequence[Any], rows: int) -> dict[str, dict[str, float]]:
+        """Takes one batch's variables, and gives its scores with the recent and the overall ones."""
         batch = [np.asarray(each, np.float64) for each in sums]
         if all(np.isfinite(each).all() for each in batch):
-            self._totals = [np.asarray(total + each) for total, each in zip(self._totals, batch, strict=True)]
-        return self._report(batch), self._report(self._totals)
+            for span, fading in (("metrics", 1.0), ("recent", math.exp(-rows / self._window))):
+                pairs = zip(self._totals[span], batch, strict=True)
+                self._totals[span] = [np.asarray(total * fading + each) for total, each in pairs]
+        spans = {"scores": batch, "recent": self._totals["recent"], "overall": self._totals["metrics"]}
+        return {name: self.of(values) for name, values in spans.items()}
 
     def save(self) -> dict[str, np.ndarray]:
-        return {f"{self._prefix}/{index:05}": total for index, total in enumerate(self._totals)}
+        return {self._key(span, index): each for span in self._totals for index, each in enumerate(self._totals[span])}
 
     def load(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self._totals = [arrays.get(key, np.zeros_like(total)) for key, total in self.save().items()]
+        for span, totals in self._totals.items():
+            totals[:] = [arrays.get(self._key(span, index), np.zeros_like(each)) for index, each in enumerate(totals)]
+
+    def _key(self, span: str, index: int) -> str:
+        return f"{span}/{self._layout}/{index:05}"
 
     def _results(self, values: Sequence[Any]) -> dict[str, Any]:
         for variable, value in zip(self._variables, values, strict=True):
             variable.value.assign(tf.cast(value, variable.dtype))
         return dict(self._model.get_metrics_result())
 
-    def _report(self, values: Sequence[np.ndarray]) -> dict[str, float]:
+    def of(self, values: Sequence[Any]) -> dict[str, float]:
         """A metric with a value for each class is given as their mean."""
-        results = {name: float(np.mean(value)) for name, value in self._evaluate(list(values)).items()}
+        found = self._evaluate([np.asarray(each, np.float64) for each in values])
+        results = {name: float(np.mean(value)) for name, value in found.items()}
         return {name: value for name, value in results.items() if math.isfinite(value)}

@@ -56,7 +56,7 @@ class Steps:
 
     def alone(self, columns: Columns, careful: bool) -> Any:
         if self._own:
-            return self._undone_unless_finite(lambda: self._own_step(columns))
+            return self._undone_unless_finite(lambda: self._keras_step(self._model.train_step, columns))
         if careful:
             return self._undone_unless_finite(lambda: self.alone(columns, careful=False))
         before = Snapshot(self._scratch)
@@ -74,6 +74,13 @@ class Steps:
         )
         gradients, finite = self._exchange(pieces, finite, mass)
         either(finite, lambda: self._apply(gradients), before.restore)
+        return finite
+
+    def score_only(self, columns: Columns) -> Any:
+        """As `evaluate` would. A minibatch whose loss is not finite is left out of the scores."""
+        before = Snapshot(self._model.metrics_variables)
+        finite = self._keras_step(self._model.test_step, columns)
+        either(finite, lambda: None, before.restore)
         return finite
 
     def _score(self, columns: Columns, share: Share | None = None) -> Any:
@@ -139,11 +146,11 @@ class Steps:
             gradients = {index: _divide(gradient, mass) for index, gradient in gradients.items()}
         return gradients, tf.equal(failures, 0)
 
-    def _own_step(self, columns: Columns) -> Any:
+    def _keras_step(self, step: Callable[[Any], Any], columns: Columns) -> Any:
         data = model_data(self._model, self._signature, columns)
         tracker = self._model._loss_tracker
         counted = tracker.count.value.read_value()
-        logs = self._model.train_step(keras.utils.pack_x_y_sample_weight(*data))
+        logs = step(keras.utils.pack_x_y_sample_weight(*data))
         if not isinstance(logs, dict) or "loss" not in logs:
             return tf.constant(True)
         rows = tf.where(tracker.count.value == counted, tf.shape(columns[0])[0], 0)

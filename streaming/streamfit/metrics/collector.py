@@ -36,7 +36,7 @@ class StateCollector(Collector):
             self._phases.labels(phase).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        families = (*self._feed(), *self._model(), *self._service(), *self._phases.collect())
+        families = (*self._feed(), *self._model(), *self._quality(), *self._service(), *self._phases.collect())
         for family in families:
             family.samples = [each for each in family.samples if not each.name.endswith("_created")]
             if family.samples:
@@ -72,7 +72,22 @@ class StateCollector(Collector):
             scores,
             "name",
         )
+        yield _gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
         yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+
+    def _quality(self) -> Iterator[Metric]:
+        state, head = self._state, self._state.head
+        if head.sequence or state.phase != "starting":
+            at_alarm = head.drift.rows_at_alarm
+            drifting = at_alarm is not None and head.rows.read - at_alarm < state.score_window
+            yield _gauge("drift", "1 from a drift alarm until `score_window` more rows are read.", drifting)
+            yield _counter("drift_alarms", "Times that the loss was found to have risen.", head.drift.alarms)
+            yield _counter("held_batches", "Micro-batches that the spike guard held back.", head.held_batches)
+        yield _counter("publishes", "Tries to publish in this run.", dict(state.publishes or {}), "outcome")
+        if card := state.published:
+            yield _gauge("published_version", "The highest published version.", card["version"])
+            age = max(time.time() - card["commit_time"], 0) if "commit_time" in card else None
+            yield _gauge("published_age_seconds", "Since the published model's commit.", age)
 
     def _service(self) -> Iterator[Metric]:
         state = self._state

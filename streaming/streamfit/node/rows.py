@@ -47,6 +47,11 @@ class RowQueue:
         return self._rest
 
 
+def as_array(values: pa.Array, column: Column) -> np.ndarray:
+    array = _flat(values).reshape(len(values), *column.shape)
+    return array if column.dtype == "string" else array.astype(column.dtype, copy=False)
+
+
 def _flat(values: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(values.type):
         values = values.flatten()

@@ -101,9 +101,13 @@ class Training:
 
     def begin(self, xla: bool, careful: bool) -> None:
         """Starts on the open stage's rows, or starts on them again."""
-        self._schedule = Schedule(self._group.rank, self._group.size, self._settings.model.batch_size)
-        self._rows = RowQueue(self._signature.columns)
+        self._rewind()
         self.learner.begin(xla, careful)
+
+    def begin_scoring(self) -> None:
+        """The same, but `train` will only score them."""
+        self._rewind()
+        self.learner.begin_scoring()
 
     def try_xla(self, grant: Grant) -> bool:
         rows = RowQueue(self._signature.columns)
@@ -118,11 +122,15 @@ class Training:
         most = self._steps_per_run(self._signature)
         while len(table := self._schedule.take(most, final)):
             first = self._schedule.steps_done - len(table)
-            self.learner.train(self._rows.take(int(table[:, 1].sum())), table, first)
+            self.learner.run(self._rows.take(int(table[:, 1].sum())), table, first)
         if not final:
             return None
         report = self.learner.finish()
         return report | {"steps": self._schedule.steps_done - report["dropped_steps"]}
+
+    def _rewind(self) -> None:
+        self._schedule = Schedule(self._group.rank, self._group.size, self._settings.model.batch_size)
+        self._rows = RowQueue(self._signature.columns)
 
     def _build(self) -> Any:
         return build_model(self._builder, self._settings.model.seed)

@@ -51,7 +51,7 @@ def run_campaign(spark, servers, folder, source, faults, random, without_skip=Fa
     with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
         job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)
     wanted = Store(open_folder(undisturbed, spark.sparkContext)).head().status()
-    for key in ("batches", "steps", "weights_sha256"):
+    for key in ("batches", "steps", "weights_sha256", "recent_scores", "drift_alarms"):
         assert found[key] == wanted[key], f"{key} is {found[key]}, and without faults {wanted[key]}"
     print(f"{source}: {rows:,} rows in {stream.batches} batches, each trained once; weights as without faults")
     return hits

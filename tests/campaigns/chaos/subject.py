@@ -58,7 +58,7 @@ class Subject:
         url = self.run.metrics_url
 
         def caught_up():
-            with suppress(OSError):
+            with suppress(OSError, KeyError):  # counters are absent until the checkpoint is read
                 metrics = scrape(url)
                 return (
                     metrics["streamfit_batches_total"] >= self._stream.batches and metrics["streamfit_state{waiting}"]

@@ -17,7 +17,7 @@ def prepare(flights: Any) -> Any:
     )
 
 
-def build() -> Any:
+def build(rate: float = 1.0, fast_rate: float = 8.0, fading: float = 0.25) -> Any:
     """Runs on each node. The inputs are named after the columns that they read."""
     import keras  # imported here, so that the driver need not load TensorFlow for `prepare`
     from keras import layers
@@ -25,11 +25,18 @@ def build() -> Any:
     words = {name: keras.Input((), dtype="string", name=name) for name in WORDS}
     hours = {name: keras.Input((), dtype="int32", name=name) for name in HOURS}
 
-    # A logistic regression with a weight for each value, which plain SGD keeps quick to follow the weather.
+    ids = [layers.Hashing(4096)(word) for word in words.values()]
+
+    # A logistic regression. Each value has a slow weight, for what is usual.
     terms = [layers.Embedding(25, 1, "zeros")(hour) for hour in hours.values()]
-    terms += [layers.Embedding(4096, 1, "zeros")(layers.Hashing(4096)(word)) for word in words.values()]
+    terms += [layers.Embedding(4096, 1, "zeros")(each) for each in ids]
+    # Airlines and airports also have a fast one, for today's weather. Scaling a weight by c scales its learning rate
+    # by c squared, and the penalty takes the share `fading` off it at each step.
+    for each in ids:
+        fast = layers.Embedding(4096, 1, "zeros", keras.regularizers.L2(fading / (2 * rate)))(each)
+        terms.append(layers.Rescaling((fast_rate / rate) ** 0.5)(fast))
     late = layers.Activation("sigmoid")(layers.Add()(terms))
 
     model = keras.Model(words | hours, late)
-    model.compile(keras.optimizers.SGD(2.0), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+    model.compile(keras.optimizers.SGD(rate), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
     return model

@@ -39,6 +39,10 @@ class Batch:
     def require_complete(self, seals: Mapping[Key, Seal]) -> None:
         """Raises if Spark passed over input without a word."""
 
+    def describe(self) -> str:
+        """The input as a whole."""
+        return self.position.spelled()
+
     def origin(self, place: Any, position: int | None, seals: Mapping[Key, Seal]) -> str:
         where = place
         if isinstance(place, dict):

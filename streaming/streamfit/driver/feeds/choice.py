@@ -31,11 +31,15 @@ class Attachment:
     until_idle: bool
     deterministic: bool
 
+    @property
+    def decoding(self) -> Decoding:
+        source = self.source
+        assert not isinstance(source.transform, str)
+        return Decoding(make_format(source), source.transform, source.typed_columns, self.deterministic)
+
 
 def choose_feed(spark: SparkSession, attached: Attachment, root: Folder, generation: int) -> Feed:
-    stream, source = attached.stream, attached.source
-    assert not isinstance(source.transform, str)
-    decoding = Decoding(make_format(source), source.transform, source.typed_columns, attached.deterministic)
+    stream, source, decoding = attached.stream, attached.source, attached.decoding
     log = QueryLog(root, log_folder(generation))
     described = source if isinstance(source, DirectorySource | KafkaSource) else None
     if getattr(stream, "isStreaming", None) is True:

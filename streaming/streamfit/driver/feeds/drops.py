@@ -43,6 +43,21 @@ def open_directory(spark: SparkSession, path: str, root: Folder) -> Folder:
     return folder
 
 
+def files_at(spark: SparkSession, location: str, what: str) -> tuple[Folder, list[str]]:
+    """The finished files under a directory, or the one file that is named."""
+    folder = open_folder(location, spark.sparkContext)
+    try:
+        folder.names()
+    except NotADirectoryError:
+        parent, _, name = folder.uri.rpartition("/")
+        folder, names = open_folder(f"{parent}/", spark.sparkContext), [name] if folder.info("") else []
+    else:
+        names = sorted(filter(is_finished, folder.walk()))
+    if not names:
+        raise ConfigError(f"{what} {location} is neither a file nor a directory with files.")
+    return folder, names
+
+
 def read_drops(
     spark: SparkSession, source: DirectorySource, folder: Folder, decoding: Decoding, log: QueryLog
 ) -> Reading:

@@ -98,6 +98,9 @@ class FileBatch(DecodedBatch):
             if (split.number,) not in seals:
                 raise ClusterError(f"Spark did not read {split.name}.")
 
+    def describe(self) -> str:
+        return f"{super().describe()}: {', '.join(self._present)}"
+
     def origin(self, place: Any, position: int | None, seals: Mapping[Key, Seal]) -> str:
         if not isinstance(place, int):
             return super().origin(place, position, seals)

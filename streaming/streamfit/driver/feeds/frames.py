@@ -46,22 +46,25 @@ def sample_fields(frame: DataFrame, infer: Callable[[Iterator[pa.RecordBatch]], 
 def frame_fields(frame: DataFrame) -> list[Column]:
     """A vector's length is in no schema, so this reads rows."""
     return sample_fields(
-        _arrow_ready(frame.drop(ORIGIN)),
+        arrow_ready(frame.drop(ORIGIN)),
         lambda batches: next((infer_batch(batch) for batch in batches if batch.num_rows), []),
     )
 
 
+def columns_for(frame: DataFrame, columns: Sequence[Column]) -> list[str]:
+    wanted = {fold(name) for column in columns for name in sources(column)}
+    wanted |= {name.partition(".")[0] for name in wanted}
+    return [name for name in frame.columns if fold(name) in wanted]
+
+
 def stage_frame(frame: DataFrame, table: Table, job: int = 0) -> None:
     """Columns that the model does not read never leave the JVM."""
-    wanted = {fold(name) for column in table.columns for name in sources(column)}
-    wanted |= {name.partition(".")[0] for name in wanted}
-    found = [name for name in frame.columns if fold(name) in wanted]
-    if found:
+    if found := columns_for(frame, table.columns):
         frame = frame.select(*map(quoted, found + [ORIGIN] * (ORIGIN in frame.columns)))
-    for_each_partition(_arrow_ready(frame), lambda batches: deal_frame(batches, table, job))
+    for_each_partition(arrow_ready(frame), lambda batches: deal_frame(batches, table, job))
 
 
-def _arrow_ready(frame: DataFrame) -> DataFrame:
+def arrow_ready(frame: DataFrame) -> DataFrame:
     """Spark 3.5 cannot send Spark ML's vectors through Arrow."""
     vectors = [field.name for field in frame.schema if type(field.dataType).__name__ == "VectorUDT"]
     if not vectors:

@@ -10,7 +10,7 @@ from pyspark.ml import Estimator, Model
 from pyspark.sql import DataFrame, types
 
 from streamfit.errors import ConfigError
-from streamfit.scoring.bundle import fetch_bundle
+from streamfit.scoring.bundle import ModelPath
 from streamfit.tasks.frames import quoted
 from streamfit.tfos import TFCluster, TFParallel
 from streamfit.tfos.pipeline import params
@@ -105,7 +105,7 @@ class TFModel(
         context = dataset.sparkSession.sparkContext
         columns = _mapped_columns(dataset, args.input_mapping)
         scorer = Scorer(
-            context.broadcast(fetch_bundle(args.export_dir, context)),
+            context.broadcast(ModelPath(args.export_dir, context).latest()),
             args.tag_set,
             args.signature_def_key,
             [args.input_mapping[column] for column in sorted(args.input_mapping)],

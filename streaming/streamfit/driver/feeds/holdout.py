@@ -1,0 +1,25 @@
+"""A held-out file or directory as a batch, decoded and transformed as the source's records are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.driver.feeds.batch import Batch
+from streamfit.driver.feeds.choice import Attachment
+from streamfit.driver.feeds.drops import files_at
+from streamfit.driver.feeds.files import FileBatch
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+
+def holdout_plan(spark: SparkSession, location: str, attached: Attachment) -> Callable[[Manifest], Batch]:
+    """It is listed now, to refuse a wrong path at the start, and again each time."""
+    files_at(spark, location, "`holdout`")
+
+    def plan(head: Manifest) -> Batch:
+        return FileBatch(Position(), attached.decoding, head, spark, *files_at(spark, location, "`holdout`"))
+
+    return plan

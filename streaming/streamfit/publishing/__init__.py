@@ -1,0 +1,1 @@
+"""Publishes committed models for serving, from the driver."""

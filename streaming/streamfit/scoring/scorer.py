@@ -1,0 +1,140 @@
+"""Scores Arrow batches in a task. Rows are checked and converted exactly as they are for training."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from streamfit.errors import ConfigError
+from streamfit.learning.signature import Signature
+from streamfit.node.rows import as_array
+from streamfit.scoring.bundle import Bundle
+from streamfit.scoring.loading import load_model
+from streamfit.scoring.supply import Supply
+from streamfit_connectors.records.conform import conform
+from streamfit_connectors.records.contract import Column, Decoded
+
+
+class Model:
+    """A SavedModel's serving signature, with the column for each input."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        signatures = load_model(bundle).signatures
+        if "serving_default" not in signatures:
+            raise ConfigError("The SavedModel has no `serving_default` signature.")
+        self._function = signatures["serving_default"]
+        self._specs = self._function.structured_input_signature[1]
+        self.version = bundle.version
+        self.columns = _columns(bundle, self._specs)
+        self.outputs = {
+            name: _output_type(name, spec) for name, spec in sorted(self._function.structured_outputs.items())
+        }
+
+    @property
+    def type(self) -> pa.DataType:
+        return next(iter(self.outputs.values())) if len(self.outputs) == 1 else pa.struct(self.outputs.items())
+
+    def predict(self, rows: pa.RecordBatch, batch_size: int) -> pa.Array:
+        import tensorflow as tf
+
+        results: dict[str, list[np.ndarray]] = {name: [] for name in self.outputs}
+        for start in range(0, rows.num_rows, batch_size):
+            inputs = {}
+            for (name, spec), column, values in zip(
+                self._specs.items(), self.columns, rows.slice(start, batch_size).columns, strict=True
+            ):
+                inputs[name] = tf.cast(tf.constant(as_array(values, column)), spec.dtype)
+            for name, tensor in self._function(**inputs).items():
+                results[name].append(tensor.numpy())
+        arrays = [_to_arrow(pieces, kind) for pieces, kind in zip(results.values(), self.outputs.values(), strict=True)]
+        return arrays[0] if len(arrays) == 1 else pa.StructArray.from_arrays(arrays, list(self.outputs))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    supply: Supply
+    batch_size: int
+
+    def describe(self, _: object) -> tuple[list[Column], pa.DataType] | str:
+        """The columns that the model reads and the type that it gives, or what is wrong with it."""
+        try:
+            model = Model(self.supply.bundle())
+        except ConfigError as error:
+            return str(error)
+        return model.columns, model.type
+
+    def score(
+        self, batches: Iterable[pa.RecordBatch], kept: list[str], added: list[str], kind: pa.DataType
+    ) -> Iterator[pa.RecordBatch]:
+        model = None
+        for batch in (batch for batch in batches if batch.num_rows):
+            model = model or Model(self.supply.bundle())
+            if model.type != kind:
+                raise ConfigError(
+                    f"Version {model.version} gives {model.type}, and this stream was started with {kind}."
+                )
+            checked = conform(batch, model.columns)
+            predictions = model.predict(checked.rows, self.batch_size)
+            if checked.rejects:
+                places = np.full(batch.num_rows, -1)
+                places[checked.positions] = np.arange(len(predictions))
+                predictions = predictions.take(pa.array(places, mask=places < 0))
+            versions = pa.repeat(pa.scalar(model.version, pa.int64()), batch.num_rows)
+            columns = [*map(batch.column, kept), predictions, versions, _reasons(checked, batch.num_rows)]
+            yield pa.record_batch(columns, [*kept, *added])
+
+
+def _columns(bundle: Bundle, specs: dict[str, Any]) -> list[Column]:
+    """TensorFlow respells a signature's names, so they are matched by their letters and digits."""
+    if "signature" not in bundle.card:
+        if open_ended := [name for name, spec in specs.items() if not spec.shape[1:].is_fully_defined()]:
+            raise ConfigError(f"Input {open_ended[0]!r} has no fixed shape beyond its rows.")
+        return [Column(name, spec.dtype.name, tuple(spec.shape[1:])) for name, spec in specs.items()]
+    signature = Signature.from_json(bundle.card["signature"])
+    uses = {_letters(name): use for name, use in signature.inputs.items()}
+    chosen = [next(iter(uses.values())) if len(uses) == 1 else uses[_letters(name)] for name in specs]
+    return [replace(signature.columns[use.column], shape=use.shape) for use in chosen]
+
+
+def _letters(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
+def _output_type(name: str, spec: Any) -> pa.DataType:
+    """One value for each row is that value, and more are a flat list."""
+    dtype = spec.dtype
+    if not spec.shape.rank:
+        raise ConfigError(f"Output {name!r} has no value for each row.")
+    kinds = [(dtype.name == "float64", pa.float64()), (dtype.is_floating, pa.float32()), (dtype.is_integer, pa.int64())]
+    element = next((kind for fits, kind in (*kinds, (dtype.is_bool, pa.bool_())) if fits), pa.string())
+    return element if all(size == 1 for size in spec.shape[1:]) else pa.list_(element)
+
+
+def _to_arrow(pieces: list[np.ndarray], kind: pa.DataType) -> pa.Array:
+    if not pieces:
+        return pa.array([], kind)
+    element = kind.value_type if pa.types.is_list(kind) else kind
+    flat = np.concatenate([piece.ravel() for piece in pieces])
+    values = pa.array(flat if element == pa.string() else flat.astype(element.to_pandas_dtype(), copy=False), element)
+    if not pa.types.is_list(kind):
+        return values
+    widths = np.concatenate([[0], *(np.full(len(piece), math.prod(piece.shape[1:])) for piece in pieces)])
+    return pa.ListArray.from_arrays(pa.array(np.cumsum(widths), pa.int32()), values)
+
+
+def _reasons(checked: Decoded, count: int) -> pa.Array:
+    if not checked.rejects:
+        return pa.nulls(count, pa.string())
+    # Past a sample of each cause, one reject stands for all the others.
+    others = "; ".join(each.reason for each in checked.rejects if each.count > 1 or each.position is None)
+    reasons = np.full(count, f"as for another row: {others}", object)
+    reasons[checked.positions] = None
+    for reject in (each for each in checked.rejects if each.position is not None):
+        reasons[reject.position] = reject.reason
+    return pa.array(reasons, pa.string())

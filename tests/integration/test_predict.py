@@ -1,0 +1,82 @@
+"""`streamfit.predict`."""
+
+import uuid
+
+import numpy as np
+import pytest
+
+import streamfit
+from streamfit.publishing.versions import Versions
+from streamfit_connectors.filesystems.locations import open_folder
+from tests.integration.harness import drop
+from tests.support import wait_until
+
+
+def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(spark, make_trainer, drops, tmp_path):
+    import keras
+    import tensorflow as tf
+
+    def build():
+        import keras
+
+        inputs = {"Word": keras.Input((), dtype="string"), "size": keras.Input((1,)), "x": keras.Input((2,))}
+        word = keras.layers.Embedding(8, 2)(keras.layers.Hashing(8)(inputs["Word"]))
+        joined = keras.layers.Concatenate()([word, inputs["size"], inputs["x"]])
+        model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(joined))
+        model.compile("sgd", "sparse_categorical_crossentropy")
+        return model
+
+    drop(drops, "a.json", '{"Word": "a", "size": 1, "x": [1, 2], "y": 2}\n')
+    trainer = make_trainer(build, fill={"size": 7})
+    trainer.attach(source={"path": drops, "format": "json"}, until_idle=True)
+    trainer.await_termination()
+    for name in ("model", "model.keras"):
+        trainer.export(tmp_path / name)
+    rows = [
+        (0, "a", 1.0, [0.5, 2.0]),
+        (1, "b", 2.0, [1.0]),
+        (2, "größe", None, [3.0, -1.0]),
+        (3, None, 1.0, [0.0, 0.0]),
+    ]
+    frame = spark.createDataFrame(rows, "id int, word string, size double, x array<double>").coalesce(1)
+
+    scored = streamfit.predict(frame, tmp_path / "model", batch_size=1).collect()
+
+    inputs = {"Word": tf.constant(["a", "größe"]), "size": np.array([[1.0], [7.0]]), "x": np.array([[0.5, 2], [3, -1]])}
+    expected = keras.saving.load_model(tmp_path / "model.keras")(inputs)
+    np.testing.assert_allclose([scored[0].prediction, scored[2].prediction], expected, rtol=1e-6)
+    assert [tuple(row)[:4] for row in scored] == rows
+    assert [row.prediction is None for row in scored] == [bool(row.prediction_error) for row in scored] == [0, 1, 0, 1]
+    with pytest.raises(streamfit.InputError, match="reads x, and the DataFrame has id, word, size"):
+        streamfit.predict(frame.drop("x"), tmp_path / "model")
+    with pytest.raises(streamfit.ConfigError, match="export to a directory"):
+        streamfit.predict(frame, tmp_path / "model.keras")
+    with pytest.raises(streamfit.ConfigError, match="no SavedModel"):
+        streamfit.predict(frame, drops)
+
+
+def test_a_stream_takes_up_a_new_version_on_hdfs_and_each_row_names_its_own(spark, hdfs, drops, tmp_path):
+    import keras
+
+    def publish(factor, version):
+        x = keras.Input((), name="x")
+        keras.Model(x, x * factor).export(tmp_path / str(version), verbose=False)
+        versions.add(tmp_path / str(version), version)
+
+    def score_a_row():
+        drop(drops, uuid.uuid4().hex, "3\n")
+        query.processAllAvailable()
+        return seen[-1]
+
+    versions, seen = Versions(open_folder(f"{hdfs.uri}/{uuid.uuid4().hex}", spark.sparkContext)), []
+    publish(2, version=9)
+    scored = streamfit.predict(spark.readStream.schema("x float").csv(str(drops)), versions.folder.uri, keep=[])
+    query = scored.writeStream.foreachBatch(lambda frame, _: seen.extend(map(tuple, frame.collect()))).start()
+    try:
+        assert score_a_row() == (6, 9, None)
+        publish(5, version=10)
+        wait_until(lambda: score_a_row() == (15, 10, None))
+    finally:
+        query.stop()
+
+    assert set(seen) == {(6, 9, None), (15, 10, None)}
