@@ -203,3 +203,16 @@ def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
     assert "Trained on 327,346 flights; 9,430 had no arrival time" in output
     assert float(re.search(r"Progressive AUC: (\S+)", output)[1]) > 0.68
     assert {"job.toml", "model.py", "late.keras"} <= {each.name for each in (tmp_path / "streamfit-demo").iterdir()}
+
+
+def test_a_frozen_jvm_ends_the_run_instead_of_hanging_it(tmp_path):
+    with Job(tmp_path, cluster={"stall_timeout": "2s"}) as job:
+        run = job.start()
+        run.wait_for(lambda: list(job.checkpoint.glob("spark/0/metadata")))
+        run.wait_for(lambda: "streamfit_feed_lag_files" in scrape(run.metrics_url))
+        family = run.family()
+
+        next(each for each in family if each.name() == "java").suspend()
+
+        assert "Spark's JVM has not answered for 2s (`stall_timeout`)" in run.finish(expect=1)
+        wait_until(lambda: are_gone(family))

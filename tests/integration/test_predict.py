@@ -42,8 +42,8 @@ def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(spark
 
     scored = streamfit.predict(frame, tmp_path / "model", batch_size=1).collect()
 
-    inputs = {"Word": tf.constant(["a", "größe"]), "size": np.array([[1.0], [7.0]]), "x": np.array([[0.5, 2], [3, -1]])}
-    expected = keras.saving.load_model(tmp_path / "model.keras")(inputs)
+    inputs = {"Word": ["a", "größe"], "size": [[1.0], [7.0]], "x": [[0.5, 2], [3, -1]]}
+    expected = keras.saving.load_model(tmp_path / "model.keras")({key: tf.constant(inputs[key]) for key in inputs})
     np.testing.assert_allclose([scored[0].prediction, scored[2].prediction], expected, rtol=1e-6)
     assert [tuple(row)[:4] for row in scored] == rows
     assert [row.prediction is None for row in scored] == [bool(row.prediction_error) for row in scored] == [0, 1, 0, 1]

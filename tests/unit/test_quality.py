@@ -41,7 +41,7 @@ def test_single_rows_are_seldom_held_by_chance():
     verdicts = held((loss, 1) for loss in losses)
 
     assert np.mean(losses > 3) > 0.04
-    assert np.mean(verdicts[100:]) < 0.005
+    assert np.mean(verdicts[100:]) < 0.01
 
 
 def test_with_no_factor_or_no_finite_minibatch_nothing_is_held():

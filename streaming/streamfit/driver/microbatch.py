@@ -13,19 +13,15 @@ from streamfit.checkpoints.writer import Writer
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
 from streamfit.driver import accounts
-from streamfit.driver.accounts import NOTHING_COMMITTED, Outcome
+from streamfit.driver.accounts import Outcome
 from streamfit.driver.feeds.batch import Batch, Offer
 from streamfit.driver.halt import Halt, Halted
-from streamfit.driver.jobs import cancellable
 from streamfit.driver.retries import Diverged, Retries, cause_of
-from streamfit.driver.rounds import Purpose, Rounds
+from streamfit.driver.rounds import Rounds
+from streamfit.driver.stager import Stager
 from streamfit.driver.state import BatchDone, ServiceState
 from streamfit.driver.workers import Workers
-from streamfit.errors import InputError
-from streamfit.learning.signature import to_fields
 from streamfit.quality import drift, spikes
-from streamfit_connectors.records.contract import Column
-from streamfit_connectors.records.names import Names
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -43,7 +39,7 @@ class MicroBatches:
         state: ServiceState,
         halt: Halt,
     ) -> None:
-        self._context = context
+        self._stager = Stager(context, settings, workers, halt)
         self._settings = settings
         self._workers = workers
         self._writer = writer
@@ -73,7 +69,7 @@ class MicroBatches:
         with self.busy:
             try:
                 self._workers.restore(head := self._head())
-                rounds = self._stage(batch := plan(head), head, "score")
+                rounds = self._stager.stage(batch := plan(head), head, "score")
             except BaseException:
                 self._workers.stop()  # `heal` or the next batch starts them again
                 raise
@@ -89,7 +85,7 @@ class MicroBatches:
         self._state.phase = "training"
         batch = offer.plan(head)
         self._workers.restore(head)
-        rounds = self._stage(batch, head, "score" if self._settings.model.spike_factor else "train")
+        rounds = self._stager.stage(batch, head, "score" if self._settings.model.spike_factor else "train")
         verdict = spikes.judge(head.loss_level, rounds.report, self._settings.model)
         if not verdict.holds:
             self._finish_training(rounds, head)
@@ -105,54 +101,6 @@ class MicroBatches:
             self._state.last_data = ended
         phases = {"stage": rounds.staging_seconds, "train": rounds.training_seconds, "commit": ended - committing}
         self._state.batch_done(BatchDone(manifest, ended - started, phases, next(iter(outcome.rejects), None)))
-
-    def _stage(self, batch: Batch, head: Manifest, purpose: Purpose) -> Rounds:
-        """The nodes train or score the first splits while Spark reads the later ones."""
-        columns = self._columns(batch, head)
-        table = self._workers.open_stage(
-            columns or tuple(Column(name, "string") for name in self._settings.model.labels)
-        )
-        rounds = Rounds(self._workers, table, batch.order(), purpose if columns else "count")
-        rounds.start()
-        started = time.monotonic()
-        try:
-            with cancellable(self._context, "read the batch", lambda: rounds.failure is not None):
-                batch.stage(table)
-        except BaseException as error:
-            rounds.abandon()
-            raise rounds.failure or error from None
-        rounds.staging_seconds = time.monotonic() - started
-        rounds.finish()
-        batch.require_complete(rounds.seals)
-        if columns is None and any(seal.rows for seal in rounds.seals.values()):
-            raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
-        return rounds
-
-    def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:
-        """None while no record has shown what the source holds."""
-        if not head.model:
-            deadline = time.monotonic() + self._settings.cluster.stall_timeout
-            with cancellable(
-                self._context,
-                "sample the batch",
-                lambda: self._halt.forced.is_set() or time.monotonic() > deadline,
-            ):
-                fields = batch.fields(self._settings.model.labels)
-            if not fields:
-                return None
-            self._require_labels(fields)
-            self._workers.introduce(to_fields(fields))
-            assert self._workers.signature is not None
-            if lacking := Names(field.name for field in fields).lacking(self._workers.signature.columns):
-                raise InputError(f"The source has {lacking}. {NOTHING_COMMITTED}")
-        assert self._workers.signature is not None
-        return self._workers.signature.columns
-
-    def _require_labels(self, fields: list[Column]) -> None:
-        """Comes first, since a misspelt label would otherwise be taken for one more feature."""
-        labels = [Column(name, "string") for name in self._settings.model.labels]
-        if lacking := Names(field.name for field in fields).lacking(labels):
-            raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")
 
     def _finish_training(self, rounds: Rounds, head: Manifest) -> None:
         if rounds.report and self._settings.model.spike_factor:  # so far it has only been scored

@@ -132,13 +132,26 @@ class Service:
             )
 
     def _watch(self) -> None:
-        try:
-            while not self.halt.asked.wait(_TICK_SECONDS):
+        """Calls nothing that could block, as a frozen JVM would hold it for ever."""
+        limit, silent = self._settings.cluster.stall_timeout, 0.0
+        self._chore("inspect", self._keep_inspecting)
+        while not self.halt.asked.wait(_TICK_SECONDS):
+            # Counted in ticks, so that a pause of this process is not blamed on the JVM.
+            silent = silent + _TICK_SECONDS if time.monotonic() - self._state.inspected > 1 else 0
+            if silent > limit:
+                self.halt.forced.set()
+                self._fail(ClusterError(f"Spark's JVM has not answered for {spell_duration(limit)} (`stall_timeout`)."))
+        self._close()
+
+    def _keep_inspecting(self) -> None:
+        while not self.halt.asked.is_set():
+            self._state.inspected = time.monotonic()
+            try:
                 self._inspect()
-        except Exception as error:
-            self._fail(error)
-        finally:
-            self._close()
+            except Exception:
+                if not self.halt.asked.is_set():  # or it has only met the closing
+                    raise
+            self.halt.asked.wait(_TICK_SECONDS)
 
     def _inspect(self) -> None:
         """Never blocks on the store or the cluster: whatever might is a chore, on another thread."""

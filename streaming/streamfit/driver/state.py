@@ -53,6 +53,8 @@ class ServiceState:
     head: Manifest = NOTHING
     last_batch: BatchDone | None = None
     last_data: float = field(default_factory=time.monotonic)
+    inspected: float = field(default_factory=time.monotonic)
+    """When the service last looked itself over, which takes an answer from Spark's JVM."""
     lag: Lag | None = None
     """None while it is unknown."""
     source_reachable: bool | None = None
