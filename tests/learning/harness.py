@@ -138,9 +138,9 @@ class Job:
             self.nodes.everywhere("train", grants=[grant], final=False)
         return self._finish(grants[-1:])
 
-    def score(self, data):
+    def score(self, data, rehearsal=False):
         grants = self.stage(data)
-        self.nodes.everywhere("begin_scoring")
+        self.nodes.everywhere("begin_scoring", rehearsal=rehearsal)
         return self._finish(grants)
 
     def _finish(self, grants):

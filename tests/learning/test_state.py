@@ -127,6 +127,7 @@ def test_scoring_gives_what_evaluate_gives_and_changes_nothing(nodes, workers):
     expected = built(builder).evaluate(data["x"], data["y"], batch_size=8, return_dict=True, verbose=0)
     assert report["scores"] == pytest.approx(expected, rel=1e-4)
     assert sum(total for total, _ in report["step_losses"]) / 21 == pytest.approx(expected["loss"], rel=1e-4)
+    assert job.score(data, rehearsal=True)["scores"] != report["scores"]
     assert job.state() == before
 
 

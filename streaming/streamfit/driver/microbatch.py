@@ -85,7 +85,7 @@ class MicroBatches:
         self._state.phase = "training"
         batch = offer.plan(head)
         self._workers.restore(head)
-        rounds = self._stager.stage(batch, head, "score" if self._settings.model.spike_factor else "train")
+        rounds = self._stager.stage(batch, head, "rehearse" if self._settings.model.spike_factor else "train")
         verdict = spikes.judge(head.loss_level, rounds.report, self._settings.model)
         if not verdict.holds:
             self._finish_training(rounds, head)

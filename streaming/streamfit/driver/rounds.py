@@ -14,7 +14,7 @@ from streamfit.driver.workers import Workers
 from streamfit.tasks.dealing import Key, Seal, Table
 
 _POLL_SECONDS = 0.5
-Purpose = Literal["train", "score", "count"]
+Purpose = Literal["train", "rehearse", "score", "count"]
 
 
 class Rounds(threading.Thread):
@@ -97,8 +97,8 @@ class Rounds(threading.Thread):
         self._granted |= {grant[0]: grant for grant in grants}
         if self._purpose == "count" or not (grants or (final and self._begun)):
             return
-        if not self._begun and self._purpose == "score":
-            self._workers.begin_scoring()
+        if not self._begun and self._purpose != "train":
+            self._workers.begin_scoring(rehearsal=self._purpose == "rehearse")
         elif not self._begun:
             self._begin_training(grants, careful=False)
         self._begun = True

@@ -93,8 +93,8 @@ class Workers:
         self._holding = None
         self.cluster.everywhere("begin", xla=bool(self.xla), careful=careful)
 
-    def begin_scoring(self) -> None:
-        self.cluster.everywhere("begin_scoring")
+    def begin_scoring(self, rehearsal: bool) -> None:
+        self.cluster.everywhere("begin_scoring", rehearsal=rehearsal)
 
     def distrust(self) -> None:
         """After scoring alone, in case the model changes itself even then."""

@@ -66,8 +66,8 @@ class Learner:
         self._learns = True
         self._losses: list[np.ndarray] = []
 
-    def begin_scoring(self) -> None:
-        self._graph = self._loop.scoring_graph()
+    def begin_scoring(self, rehearsal: bool) -> None:
+        self._graph = self._loop.scoring_graph(rehearsal)
         self._loop.reset_scores()
         self._learns, self._losses = False, []
 

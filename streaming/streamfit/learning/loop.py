@@ -67,9 +67,11 @@ class Loop:
         """
         return self._graph((xla, careful), partial(self._train, xla=xla, careful=careful))
 
-    def scoring_graph(self) -> Any:
+    def scoring_graph(self, rehearsal: bool) -> Any:
         """The same, but it learns nothing and needs no other node."""
-        return self._graph("scoring", self._score)
+        return self._graph(
+            rehearsal, partial(self._score, self._steps.rehearse if rehearsal else self._steps.score_only)
+        )
 
     def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
         if key not in self._graphs:
@@ -93,9 +95,9 @@ class Loop:
 
         return self._each_step(columns, table, step, average_if_due if self._averages else None)
 
-    def _score(self, columns: Columns, table: Any, _: Any) -> Any:
+    def _score(self, score: Callable[[Columns], Any], columns: Columns, table: Any, _: Any) -> Any:
         def step(mine: Columns, rows: Any, *_: Any) -> Any:
-            return tf.cond(rows > 0, lambda: _traced(self._steps.score_only)(mine), lambda: tf.constant(True))
+            return tf.cond(rows > 0, lambda: _traced(score)(mine), lambda: tf.constant(True))
 
         return self._each_step(columns, table, step, None)
 

@@ -13,6 +13,7 @@ from streamfit.learning.collectives import Group
 from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sums_finite, written_by
 from streamfit.learning.objective import Share, forward
 from streamfit.learning.signature import Signature, Use
+from streamfit.learning.state import seed_states
 
 Columns = Sequence[Any]
 
@@ -81,6 +82,16 @@ class Steps:
         before = Snapshot(self._model.metrics_variables)
         finite = self._keras_step(self._model.test_step, columns)
         either(finite, lambda: None, before.restore)
+        return finite
+
+    def rehearse(self, columns: Columns) -> Any:
+        """Scores as a step would, so a minibatch that the guard is going to drop is left out here too."""
+        if self._own:
+            return self.score_only(columns)
+        state, scores = Snapshot([*self.statistics, *seed_states(self._model)]), Snapshot(self._model.metrics_variables)
+        finite = sums_finite([self._score(columns).objective, *(each.value for each in self.statistics)])
+        state.restore()
+        either(finite, lambda: None, scores.restore)
         return finite
 
     def _score(self, columns: Columns, share: Share | None = None) -> Any:

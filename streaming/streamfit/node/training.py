@@ -104,10 +104,10 @@ class Training:
         self._rewind()
         self.learner.begin(xla, careful)
 
-    def begin_scoring(self) -> None:
-        """The same, but `train` will only score them."""
+    def begin_scoring(self, rehearsal: bool) -> None:
+        """The same, but `train` will only score them: in training mode for a rehearsal, or else for inference."""
         self._rewind()
-        self.learner.begin_scoring()
+        self.learner.begin_scoring(rehearsal)
 
     def try_xla(self, grant: Grant) -> bool:
         rows = RowQueue(self._signature.columns)
