@@ -12,7 +12,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 # Modules are compiled on first use instead, which makes TensorFlow's later imports three times as fast.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint bench chaos soak large-file constraints java clean
+.PHONY: demo test check lint bench chaos soak large-file dashboard deploy-check constraints java clean
 .DEFAULT_GOAL := demo
 
 demo: $(VENV)/installed | java
@@ -40,6 +40,14 @@ soak: $(VENV)/dev-installed | java
 
 large-file: $(VENV)/dev-installed | java
 	$(BIN)/python -m tests.campaigns.large_file
+
+dashboard: $(VENV)/dev-installed
+	$(BIN)/python deploy/grafana/generate.py
+
+deploy-check: $(VENV)/dev-installed
+	$(BIN)/python $(INSTALL) --target .cache/schemas --upgrade kubernetes-validate kubeflow-spark-api \
+	cloudcoil.models.prometheus-operator
+	PYTHONPATH=.cache/schemas $(BIN)/python -m tests.campaigns.deploy_files
 
 constraints:
 	$(call create,$(VENV),--clear)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,7 +20,10 @@ from streamfit.driver.service import Service
 from streamfit.driver.state import ServiceState
 from streamfit.errors import CheckpointError, ConfigError
 from streamfit.metrics.collector import StateCollector
+from streamfit.metrics.scalars import Scalars
 from streamfit.metrics.server import MetricsServer
+from streamfit.metrics.status import StatusPage
+from streamfit.wire import host_and_port
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 
 if TYPE_CHECKING:
@@ -66,6 +70,7 @@ class Trainer:
         self._state = ServiceState(settings.cluster.feed_timeout, score_window=settings.model.score_window)
         self._service = Service(spark, builder, settings, self._store, self._state)
         self._metrics: MetricsServer | None = None
+        self._observing = ExitStack()
         self._attached = False
         self._failure_was_raised = False
 
@@ -105,13 +110,26 @@ class Trainer:
         if isinstance(source.transform, str):
             transform = load_in_driver(locate(source.transform, folder, "source.transform"))
             source = source.model_copy(update={"transform": transform})
-        self._metrics = self._metrics or MetricsServer(self._settings.metrics, StateCollector(self._state))
+        address = self._start_observing()
         self._attached = True
         try:
-            self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic))
+            self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic), address)
         except BaseException:
             self.stop()
             raise
+
+    def _start_observing(self) -> str:
+        """Returns the address at which other hosts can scrape."""
+        settings = self._settings.metrics
+        if settings.tensorboard:
+            self._state.observers.append(Scalars(settings.tensorboard))
+        page = StatusPage(self._state, self._store.root.uri, self._settings.cluster.workers)
+        self._observing.callback(page.close)
+        self._metrics = MetricsServer(settings, StateCollector(self._state), page.routes())
+        self._observing.callback(self._metrics.stop)
+        if not self._metrics.listens_everywhere:
+            return self._metrics.address
+        return host_and_port(str(self._spark.sparkContext.getConf().get("spark.driver.host")), self._metrics.port)
 
     def await_termination(self, timeout: float | None = None) -> bool:
         """Waits for the run to end, and raises its error if it has one. False means that `timeout` came first.
@@ -134,9 +152,8 @@ class Trainer:
         self._service.halt.asked.set()
         if self._attached:
             self._service.ended.wait()
-        if self._metrics:
-            self._metrics.stop()
-            self._metrics = None
+        self._observing.close()
+        self._metrics = None
 
     def status(self) -> dict[str, Any]:
         """The last commit, as `streamfit status --json` gives it."""

@@ -38,7 +38,7 @@ def train(folder, standalone, path):
         while run.process.poll() is None:
             with suppress(psutil.Error):
                 peaks |= {"driver": psutil.Process(run.process.pid).memory_info().rss >> 20}
-                for process in psutil.Process(standalone.worker_pid).children(recursive=True):
+                for process in {*psutil.Process(standalone.worker_pid).children(recursive=True), *standalone.nodes()}:
                     peaks |= {kind_of(process): process.memory_info().rss >> 20}
             time.sleep(0.25)
         print(run.finish().splitlines()[1])

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.integration.harness import REPOSITORY, Job, are_gone, drop, id_csv, nodes_under, store_at, tallies
+from tests.integration.harness import REPOSITORY, Job, are_gone, drop, id_csv, store_at, tallies
 from tests.services import fashion
 from tests.support import wait_until
 
@@ -58,7 +58,7 @@ def test_one_pass_over_fashion_mnist_on_two_gpu_executors_exports_a_good_model(s
             drop(job.drops, f"{number}.csv" + ".gz" * zipped, gzip.compress(text, 1) if zipped else text, 1000 + number)
 
         run = job.start("train", "--until-idle")
-        nodes = run.wait_for(lambda: len(found := nodes_under(standalone.worker_pid)) == 4 and found)
+        nodes = run.wait_for(lambda: len(found := standalone.nodes()) == 4 and found)
         devices = Counter(node.environ()["CUDA_VISIBLE_DEVICES"] for node in nodes)
         run.finish()
         job.run("export", "saved")
@@ -79,10 +79,10 @@ def test_three_workers_are_refused_where_there_are_two_gpus(standalone, tmp_path
 
     assert "3 workers need 3 task slots" in output
     assert "A slot needs a GPU" in output
-    assert not nodes_under(standalone.worker_pid)
+    assert not standalone.nodes()
 
 
-def test_spark_3_5_trains_through_a_transform_and_resumes(tmp_path):
+def test_spark_3_5_trains_through_a_transform_and_resumes_under_its_spark_submit(tmp_path):
     python = REPOSITORY / ".venv-spark35" / "bin" / "python"
     if not python.exists():
         pytest.fail("Spark 3.5's environment is missing. `make test` creates it.")
@@ -96,6 +96,6 @@ def test_spark_3_5_trains_through_a_transform_and_resumes(tmp_path):
         job.run("train", "--until-idle")
         drop(job.drops, "b.csv", id_csv(range(1, 200, 2)))
         job.change(source={"transform": None}, cluster={"workers": 1})
-        job.run("train", "--until-idle")
+        job.start("submit", "--until-idle", environment={"XDG_CACHE_HOME": str(tmp_path / "cache")}).finish()
 
     assert tallies(job.checkpoint) == Counter(range(200))

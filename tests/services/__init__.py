@@ -1,8 +1,9 @@
-"""Real Kafka and HDFS servers on loopback, for tests and for `python -m tests.services`."""
+"""Real Kafka, HDFS, Spark and YARN servers on loopback, for tests and for `python -m tests.services`."""
 
 from tests.services.hdfs import Hdfs
 from tests.services.jars import spark_kafka_jars
 from tests.services.kafka import Kafka
 from tests.services.standalone import Standalone
+from tests.services.yarn import Yarn
 
-__all__ = ["Hdfs", "Kafka", "Standalone", "spark_kafka_jars"]
+__all__ = ["Hdfs", "Kafka", "Standalone", "Yarn", "spark_kafka_jars"]

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from tests.services import Hdfs, Kafka
+from tests.services import Hdfs, Kafka, Yarn
 from tests.services.jars import hdfs_jars, kafka_jars, spark_kafka_jars
 from tests.services.process import ServiceError
 
@@ -19,11 +19,11 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.services", description=__doc__)
-    parser.add_argument("servers", nargs="*", metavar="SERVER", help="kafka, hdfs or both")
+    parser.add_argument("servers", nargs="*", metavar="SERVER", help="any of kafka, hdfs and yarn")
     parser.add_argument("--fetch", action="store_true", help="only fill the cache of jars")
     arguments = parser.parse_args()
-    if set(arguments.servers) - {"kafka", "hdfs"} or not (arguments.servers or arguments.fetch):
-        parser.error("name kafka, hdfs or both, or give --fetch")
+    if set(arguments.servers) - {"kafka", "hdfs", "yarn"} or not (arguments.servers or arguments.fetch):
+        parser.error("name any of kafka, hdfs and yarn, or give --fetch")
     for number in STOP_SIGNALS:
         signal.signal(number, stop)
     try:
@@ -42,8 +42,10 @@ def serve(servers: list[str]) -> NoReturn:
         addresses = {}
         if "kafka" in servers:
             addresses["kafka"] = stack.enter_context(Kafka(directory / "kafka")).address
-        if "hdfs" in servers:
+        if "hdfs" in servers or "yarn" in servers:
             addresses["hdfs"] = stack.enter_context(Hdfs(directory / "hdfs")).uri
+        if "yarn" in servers:  # its entry is the value for HADOOP_CONF_DIR
+            addresses["yarn"] = str(stack.enter_context(Yarn(directory / "yarn", addresses["hdfs"])).conf_directory)
         print(json.dumps(addresses), flush=True)
         while True:
             signal.pause()

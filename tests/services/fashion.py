@@ -2,15 +2,11 @@
 
 import gzip
 import os
-import shutil
-import subprocess
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
-from tests.services.jars import cache_directory
-from tests.services.process import ServiceError
+from tests.services.debian import unpacked
 
 PACKAGE = "dataset-fashion-mnist"
 _INSTALLED = Path("/usr/share/datasets/fashion-mnist")
@@ -31,25 +27,7 @@ def csv_lines(pixels: np.ndarray, labels: np.ndarray, after_label: str = ",") ->
 
 
 def folder() -> Path:
-    cached = cache_directory().with_name("fashion-mnist")
-    for place in (os.environ.get("FASHION_MNIST"), _INSTALLED, cached):
+    for place in (os.environ.get("FASHION_MNIST"), _INSTALLED):
         if place and Path(place).is_dir():
             return Path(place)
-    if not shutil.which("apt-get"):
-        raise ServiceError("Fashion-MNIST is needed: set FASHION_MNIST to a folder with its four .gz files.")
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
-        _unpack_package(Path(scratch))
-        Path(scratch, *_INSTALLED.parts[1:]).rename(cached)
-    return cached
-
-
-def _unpack_package(scratch: Path) -> None:
-    """With package lists of its own, so that it needs no root."""
-    (scratch / "lists" / "partial").mkdir(parents=True)
-    apt = ["apt-get", "-q", "-o", f"Dir::State::Lists={scratch}/lists", "-o", f"Dir::Cache={scratch}/cache"]
-    subprocess.run([*apt, "update"], cwd=scratch, capture_output=True, timeout=300)
-    done = subprocess.run([*apt, "download", PACKAGE], cwd=scratch, capture_output=True, text=True, timeout=300)
-    if done.returncode:
-        raise ServiceError(f"Could not fetch {PACKAGE}; set FASHION_MNIST to a folder with its files.\n{done.stderr}")
-    subprocess.run(["dpkg-deb", "--extract", *scratch.glob("*.deb"), scratch], check=True)
+    return unpacked(PACKAGE, "set FASHION_MNIST to a folder with its four .gz files") / _INSTALLED.relative_to("/")

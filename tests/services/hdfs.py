@@ -21,8 +21,8 @@ class Hdfs:
         directory.mkdir(parents=True, exist_ok=True)
         rpc, self._http, *datanode = free_ports(5)
         self.uri = f"hdfs://{LOOPBACK}:{rpc}"
-        self._write_site("core", {"fs.defaultFS": self.uri, "hadoop.tmp.dir": directory / "data"})
-        self._write_site("hdfs", self._settings(*datanode))
+        write_site(directory, "core", {"fs.defaultFS": self.uri, "hadoop.tmp.dir": directory / "data"})
+        write_site(directory, "hdfs", self._settings(*datanode))
         jars = hdfs_jars()
         self._namenode = Jvm("namenode", directory, jars)
         self._datanode = Jvm("datanode", directory, jars)
@@ -96,9 +96,10 @@ class Hdfs:
             "dfs.datanode.metrics.logger.period.seconds": 0,
         }
 
-    def _write_site(self, name: str, settings: dict[str, Any]) -> None:
-        properties = "".join(
-            f"<property><name>{key}</name><value>{escape(str(value))}</value></property>\n"
-            for key, value in settings.items()
-        )
-        (self.directory / f"{name}-site.xml").write_text(f"<configuration>\n{properties}</configuration>\n")
+
+def write_site(directory: Path, name: str, settings: dict[str, Any]) -> None:
+    properties = "".join(
+        f"<property><name>{key}</name><value>{escape(str(value))}</value></property>\n"
+        for key, value in settings.items()
+    )
+    (directory / f"{name}-site.xml").write_text(f"<configuration>\n{properties}</configuration>\n")

@@ -44,14 +44,16 @@ def accepts_connections(port: int) -> bool:
 class Jvm:
     """A main class that can be started and stopped many times. Its output goes to `name.log`."""
 
-    def __init__(self, name: str, directory: Path, classpath: Sequence[Path], heap: str = "256m") -> None:
+    def __init__(
+        self, name: str, directory: Path, classpath: Sequence[Path], heap: str = "256m", options: Sequence[str] = ()
+    ) -> None:
         self.name = name
         self.log = directory / f"{name}.log"
         self._directory = directory
         (directory / "log4j.properties").write_text(LOG4J)
         self._command = [
             *(java(), f"-Xmx{heap}", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"),
-            *("-Djava.net.preferIPv4Stack=true", f"-Djava.io.tmpdir={directory}"),
+            *("-Djava.net.preferIPv4Stack=true", f"-Djava.io.tmpdir={directory}", *options),
             *("-cp", os.pathsep.join(map(str, [directory, *classpath]))),
         ]
         self._process: subprocess.Popen[bytes] | None = None

@@ -75,6 +75,16 @@ class Standalone:
     def executors(self) -> list[psutil.Process]:
         return [child for child in psutil.Process(self.worker_pid).children() if child.name() == "java"]
 
+    def nodes(self) -> list[psutil.Process]:
+        """Known by their folders, since a node is orphaned when Spark reaps the Python worker that started it."""
+        commands = ((each, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+        return [
+            process
+            for process, words in commands
+            if any(word.startswith("streamfit.node.") for word in words)
+            and any(word.startswith(f"{self._directory}/local/") for word in words)
+        ]
+
     def executor_logs(self) -> str:
         return "".join(file.read_text(errors="replace") for file in self._directory.glob("work/*/*/stderr"))
 

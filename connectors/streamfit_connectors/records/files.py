@@ -111,6 +111,12 @@ def masked_crc(data: bytes) -> bytes:
     return ((((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
 
 
+def framed(record: bytes) -> bytes:
+    """As it lies in a TFRecord file."""
+    length = len(record).to_bytes(8, "little")
+    return length + masked_crc(length) + record + masked_crc(record)
+
+
 def is_text(head: bytes, allowed: bytes = b"") -> bool:
     """Whether control characters are rare. One damaged line does not make a file binary."""
     sample = head[:8192].translate(None, allowed)

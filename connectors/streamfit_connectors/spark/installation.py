@@ -8,7 +8,10 @@ from pathlib import Path
 
 def spark_defaults() -> dict[str, str]:
     """A setting made in code replaces the one in spark-defaults.conf, so lists there must be carried over."""
-    file = Path(os.environ.get("SPARK_CONF_DIR") or spark_home() / "conf") / "spark-defaults.conf"
+    return read_properties(Path(os.environ.get("SPARK_CONF_DIR") or spark_home() / "conf") / "spark-defaults.conf")
+
+
+def read_properties(file: Path) -> dict[str, str]:
     try:
         text = re.sub(r"\\\r?\n\s*", "", file.read_text(errors="replace"))
     except OSError:

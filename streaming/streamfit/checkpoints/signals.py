@@ -7,6 +7,8 @@ from contextlib import suppress
 from streamfit.checkpoints.epochs import epoch_name, newest_epoch
 from streamfit.checkpoints.store import Store
 
+_ADDRESS = "metrics-address"
+
 
 def unended_epoch(store: Store) -> int | None:
     """Of a run that is going on, or that crashed."""
@@ -30,3 +32,17 @@ def request_stop(store: Store, epoch: int) -> None:
 
 def stop_is_requested(store: Store, epoch: int) -> bool:
     return store.root.info(f"{epoch_name(epoch)}.stop") is not None
+
+
+def announce_address(store: Store, epoch: int, address: str) -> None:
+    """Of the metrics. In cluster mode nothing else knows the driver's host."""
+    store.root.create(f"{epoch_name(epoch)}.metrics", address.encode())
+    store.root.delete(_ADDRESS)
+    store.root.publish(f"{epoch_name(epoch)}.metrics", _ADDRESS)
+
+
+def announced_address(store: Store) -> str | None:
+    try:
+        return store.root.read(_ADDRESS).decode(errors="replace")
+    except FileNotFoundError:
+        return None

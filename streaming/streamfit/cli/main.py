@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 Job = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show Spark's own output, and more of ours.")]
+UntilIdle = Annotated[bool, typer.Option("--until-idle", help="Stop once the backlog is trained.")]
+JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -57,15 +59,60 @@ def demo(
 
 
 @app.command()
-def train(
-    job: Job,
-    until_idle: Annotated[bool, typer.Option("--until-idle", help="Stop once the backlog is trained.")] = False,
-    verbose: Verbose = False,
+def init(
+    sample: Annotated[Path, typer.Argument(help="A file of CSV with a header, JSON Lines, Parquet, Avro or TFRecord.")],
+    label: Annotated[str, typer.Option(metavar="COLUMN", help="What to predict.")],
+    into: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path(),
 ) -> None:
+    """Write a job file and a model for a sample of the data."""
+    from streamfit.cli import launching
+
+    launching.init(sample, label, into)
+
+
+@app.command()
+def check(job: Job, verbose: Verbose = False) -> None:
+    """Try everything that can be tried without training."""
+    from streamfit.cli import launching
+
+    launching.check(job, verbose)
+
+
+@app.command()
+def train(job: Job, until_idle: UntilIdle = False, json_logs: JsonLogs = False, verbose: Verbose = False) -> None:
     """Run the service."""
     from streamfit.cli.training import run_job
 
-    run_job(job, until_idle, verbose)
+    run_job(job, until_idle, verbose, json_logs)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def submit(
+    context: typer.Context,
+    job: Job,
+    env: Annotated[str | None, typer.Option(metavar="ARCHIVE", help="A packed Python environment to run in.")] = None,
+    only_check: Annotated[bool, typer.Option("--check", help="Run `check` there instead of `train`.")] = False,
+    until_idle: UntilIdle = False,
+    json_logs: JsonLogs = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the command.")] = False,
+) -> None:
+    """Run the service through spark-submit, to which all other options go."""
+    from streamfit.cli import launching
+
+    action = ["check"] if only_check else ["train", *["--until-idle"] * until_idle, *["--json-logs"] * json_logs]
+    launching.submit(job, context.args, env, action, dry_run)
+
+
+@app.command()
+def targets(
+    jobs: Annotated[list[Path], typer.Argument(metavar="JOB...", help="Job files.")],
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write here instead of printing.")] = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep the file up to date.")] = False,
+) -> None:
+    """List the drivers' addresses for Prometheus's file discovery."""
+    from streamfit.cli.targets import targets
+
+    targets(jobs, out, watch)
 
 
 @app.command()

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from streamfit.checkpoints.store import Store
 from streamfit.cli.session import spark_conf, spark_session
 from streamfit.cli.terminal import harmless, show_messages
-from streamfit.config.code import load_in_driver
 from streamfit.config.job import Job, load_job
 from streamfit.driver.exporting import export_model
 from streamfit.driver.feeds.choice import Attachment
@@ -43,7 +42,8 @@ def predict_files(
                 raise ConfigError(f"{out} exists. Predictions need a new directory.")
             folder, names = files_at(spark, source, "The input")
             path = ModelPath(model or _own_model(job, spark, stack), spark.sparkContext)
-            frames, rejects = read_files(spark, folder, names, _decoding(job), path.latest().card.get("decoded_fields"))
+            decoding = Attachment(None, job.loaded_source(), False, False).decoding
+            frames, rejects = read_files(spark, folder, names, decoding, path.latest().card.get("decoded_fields"))
         except OSError as error:
             raise CheckpointError(str(error)) from None
         with cancellable(spark.sparkContext, "score the files", lambda: False):
@@ -61,12 +61,6 @@ def _own_model(job: Job, spark: SparkSession, stack: ExitStack) -> str:
     store = Store(open_folder(job.settings.checkpoint.path, spark.sparkContext))
     export_model(store, job.code(job.builder, "model.builder"), job.settings, LocalFolder(scratch), "model")
     return str(scratch / "model")
-
-
-def _decoding(job: Job) -> Any:
-    named = job.source.transform
-    transform = load_in_driver(job.code(named, "source.transform")) if isinstance(named, str) else None
-    return Attachment(None, job.source.model_copy(update={"transform": transform}), False, False).decoding
 
 
 def _with_origin(scored: DataFrame) -> DataFrame:

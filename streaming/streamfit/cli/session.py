@@ -73,7 +73,10 @@ def spark_session(conf: Mapping[str, str], verbose: bool) -> Iterator[SparkSessi
             # In a session of its own, the JVM outlives a signal to our group for long enough to commit.
             gateway = launch_gateway(settings, {**streams, "start_new_session": True})
             SparkContext._ensure_initialized(gateway=gateway)
-            spark = SparkSession.builder.config(map=dict(conf)).getOrCreate()
+            # What spark-submit was told beats the job file.
+            told = dict(SparkConf().getAll()) if _is_submitted() else {}
+            told = {key: told[key] for key in conf.keys() & told.keys() if told[key] != "local[*]"}
+            spark = SparkSession.builder.config(map=dict(conf) | told).getOrCreate()
         except Exception as error:
             raise ClusterError(f"Spark did not start: {_reason(error, output)}") from None
         finished = threading.Event()

@@ -17,6 +17,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from streamfit.cli import json_logs
 from streamfit.config.quantities import spell_duration
 
 if TYPE_CHECKING:
@@ -72,10 +73,10 @@ class _Messages(logging.Handler):
         print(("warning: " if warning else "") + harmless(self.format(record)), file=stream, flush=True)
 
 
-def show_messages(verbose: bool) -> None:
+def show_messages(verbose: bool, as_json: bool = False) -> None:
     logger = logging.getLogger("streamfit")
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-    logger.handlers = [_Messages()]
+    logger.handlers = [json_logs.JsonMessages() if as_json else _Messages()]
     logger.propagate = False
     for noisy in () if verbose else ("py4j", "kafka", ""):
         logging.getLogger(noisy).addHandler(logging.NullHandler())
@@ -123,9 +124,12 @@ class LiveView:
 
 
 @contextmanager
-def progress(state: ServiceState) -> Iterator[None]:
+def progress(state: ServiceState, as_json: bool) -> Iterator[None]:
     console = Console()
-    if console.is_interactive:
+    if as_json:
+        state.observers.append(json_logs.write_batch)
+        yield
+    elif console.is_interactive:
         with Live(LiveView(state), console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()):
             yield
     else:

@@ -2,39 +2,60 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
+from streamfit.cli import json_logs
 from streamfit.cli.session import spark_session, training_conf
 from streamfit.cli.terminal import progress, show_messages, spell_scores
 from streamfit.config.job import Job, load_job
 from streamfit.driver.halt import Halt
+from streamfit.errors import StreamfitError
+from streamfit.launching.launcher import REMOTE_VARIABLE
 from streamfit.trainer import Trainer
 
+log = logging.getLogger("streamfit")
 
-def run_job(file: Path, until_idle: bool, verbose: bool) -> None:
-    job = load_job(file)
-    with running(job, until_idle, verbose) as trainer:
-        trainer.await_termination()
+
+def run_job(file: Path, until_idle: bool, verbose: bool, as_json: bool) -> None:
+    try:
+        with running(_reachable(load_job(file)), until_idle, verbose, as_json) as trainer:
+            trainer.await_termination()
+    except StreamfitError as error:
+        if not as_json:
+            raise
+        json_logs.write("error", str(error), exit_status=error.exit_status)
+        sys.exit(error.exit_status)
     head = trainer._state.head
     scores = f" Overall: {spell_scores(head.overall_scores)}" if head.overall_scores else ""
-    print(f"Stopped at commit {head.sequence}, with {head.rows.trained:,} rows trained.{scores}")
+    log.info("Stopped at commit %d, with %s rows trained.%s", head.sequence, f"{head.rows.trained:,}", scores)
+
+
+def _reachable(job: Job) -> Job:
+    """Nobody could reach the loopback of a driver that the cluster has placed."""
+    if not os.environ.get(REMOTE_VARIABLE) or "host" in job.settings.metrics.model_fields_set:
+        return job
+    metrics = job.settings.metrics.model_copy(update={"host": "0.0.0.0"})
+    return replace(job, settings=job.settings.model_copy(update={"metrics": metrics}))
 
 
 @contextmanager
-def running(job: Job, until_idle: bool, verbose: bool) -> Iterator[Trainer]:
+def running(job: Job, until_idle: bool, verbose: bool, as_json: bool = False) -> Iterator[Trainer]:
     builder = job.code(job.builder, "model.builder")
     if isinstance(job.source.transform, str):
         job.code(job.source.transform, "source.transform")  # a wrong path is refused before Spark starts
-    show_messages(verbose)
+    show_messages(verbose, as_json)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with spark_session(training_conf(job), verbose) as spark:
         trainer = Trainer._of_job(spark, builder, job.settings)
         _stop_on_signals(trainer._service.halt)  # after Spark has installed its own handler
-        with progress(trainer._state), trainer:
+        with progress(trainer._state, as_json), trainer:
             trainer._attach(None, job.source, until_idle, job.file.parent)
             yield trainer
 

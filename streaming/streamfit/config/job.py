@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from streamfit.config.code import Code, locate
+from streamfit.config.code import Code, load_in_driver, locate
 from streamfit.config.settings import (
     CheckpointSettings,
     ClusterSettings,
@@ -44,6 +44,14 @@ class Job:
     settings: Settings
     source: DirectorySource | KafkaSource
     spark: dict[str, str]
+    relative_paths: frozenset[str] = frozenset()
+    """The keys, such as "checkpoint.path", that were written as paths from the job file."""
+
+    def loaded_source(self) -> DirectorySource | KafkaSource:
+        """With the `transform` imported."""
+        if not isinstance(named := self.source.transform, str):
+            return self.source
+        return self.source.model_copy(update={"transform": load_in_driver(self.code(named, "source.transform"))})
 
     def code(self, reference: str, key: str) -> Code:
         """Looked up only when needed, so that `status` works without the model's code."""
@@ -115,14 +123,23 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
     settings = validate(Settings, document, homes=_HOMES)
 
+    written = {
+        f"{name}.{key}": path for name, each in (*settings, ("source", source)) for key, path in _paths(each).items()
+    }
+    relative = frozenset(key for key, path in written.items() if _anchor(path, folder) != path)
     source = source.relative_to(folder) if isinstance(source, KafkaSource) else _anchored(source, folder)
     sections = {name: _anchored(section, folder) for name, section in settings if section}
-    return Job(file, builder, settings.model_copy(update=sections), source, spark)
+    return Job(file, builder, settings.model_copy(update=sections), source, spark, relative)
+
+
+def _paths(section: Any) -> dict[str, str]:
+    return {
+        key: value for key, value in section or () if key in ("path", "warm_start", "holdout", "tensorboard") and value
+    }
 
 
 def _anchored(section: Any, folder: Path) -> Any:
-    paths = {key: value for key, value in section if key in ("path", "warm_start", "holdout") and value}
-    return section.model_copy(update={key: _anchor(path, folder) for key, path in paths.items()})
+    return section.model_copy(update={key: _anchor(path, folder) for key, path in _paths(section).items()})
 
 
 def _anchor(path: str, folder: Path) -> str:

@@ -6,12 +6,25 @@ import os
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictBool, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    field_validator,
+    model_validator,
+)
 
 from streamfit.config.quantities import Deadline, OptionalDeadline, Size
 
 _HIGHER_IS_BETTER = re.compile(r"(^|_)(auc|accuracy|acc|precision|recall|f1_score|r2_score)($|_)")
 _LOWER_IS_BETTER = re.compile(r"(^|_)(loss|error|mae|mse|rmse|crossentropy)($|_)")
+
+
+def _as_text(path: Any) -> Any:
+    return os.fspath(path) if isinstance(path, os.PathLike) else path
 
 
 def _check_location(path: str) -> str:
@@ -27,7 +40,7 @@ def _check_location(path: str) -> str:
 Count = Annotated[int, Field(strict=True, gt=0)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1)]
-Location = Annotated[Name, AfterValidator(_check_location)]
+Location = Annotated[Name, BeforeValidator(_as_text), AfterValidator(_check_location)]
 
 
 class Section(BaseModel):
@@ -75,8 +88,7 @@ class ModelSettings(Section):
     @field_validator("warm_start", mode="before")
     @classmethod
     def _check_warm_start(cls, path: Any) -> Any:
-        path = os.fspath(path) if isinstance(path, os.PathLike) else path
-        if isinstance(path, str) and not path.endswith(".keras"):
+        if isinstance(path := _as_text(path), str) and not path.endswith(".keras"):
             raise ValueError("must name a .keras file, as model.save and `streamfit export` write")
         return path
 
@@ -116,11 +128,6 @@ class PublishSettings(Section):
     def higher_is_better(self) -> bool:
         return self.better == "higher" if self.better else bool(_HIGHER_IS_BETTER.search(self.metric or ""))
 
-    @field_validator("path", "holdout", mode="before")
-    @classmethod
-    def _take_paths(cls, path: Any) -> Any:
-        return os.fspath(path) if isinstance(path, os.PathLike) else path
-
     @model_validator(mode="after")
     def _check_gate(self) -> Self:
         given = [key for key in ("better", "limit", "tolerance", "holdout") if getattr(self, key) is not None]
@@ -135,6 +142,7 @@ class MetricsSettings(Section):
     port: Annotated[int, Field(strict=True, ge=0, le=65535)] | None = None
     """None tries the usual port, and takes a free one if that is busy."""
     host: Name = "127.0.0.1"
+    tensorboard: Location | None = None
 
 
 class Settings(Section):

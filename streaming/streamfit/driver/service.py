@@ -62,9 +62,9 @@ class Service:
         self._next_store_poll = 0.0
         state.live_workers = lambda: self.workers.live
 
-    def open(self, attached: Attachment) -> None:
+    def open(self, attached: Attachment, metrics_address: str) -> None:
         try:
-            self._open(attached)
+            self._open(attached, metrics_address)
         except BaseException as error:
             self.workers.stop()
             self._state.phase = "stopped"
@@ -76,7 +76,7 @@ class Service:
             if not isinstance(error, Halted):
                 raise
 
-    def _open(self, attached: Attachment) -> None:
+    def _open(self, attached: Attachment, metrics_address: str) -> None:
         """The epoch comes last, so that a faulty second launch leaves a running service alone."""
         self._require_writable()
         head, parts = self._store.latest()
@@ -90,12 +90,13 @@ class Service:
                 raise StreamfitError("The model adopted a new stream while this run was starting. Start it again.")
             self._state.head = self._writer.head
             self.feed.check(self._writer.head)
+            signals.announce_address(self._store, self._writer.epoch, metrics_address)
             self._batches = MicroBatches(
                 self._spark.sparkContext, self._settings, self.workers, self._writer, self._state, self.halt
             )
             self._publisher = open_publisher()
             self._state.phase = "waiting"
-            self._state.last_data = time.monotonic()
+            self._state.last_data = self._state.inspected = time.monotonic()
             self.feed.start(self._batches.offer)
         except BaseException:
             signals.mark_ended(self._store, self._writer.epoch)
@@ -110,7 +111,7 @@ class Service:
         if not (settings := self._settings.publish):
             return lambda: None
         versions = Versions(open_folder(settings.path, self._spark.sparkContext))
-        _require_writable(versions.folder, "publish")
+        require_writable(versions.folder, "publish")
         plan = settings.holdout and holdout_plan(self._spark, settings.holdout, attached)
 
         def open_publisher() -> Publisher:
@@ -123,7 +124,7 @@ class Service:
 
     def _require_writable(self) -> None:
         root = self._store.root
-        _require_writable(root, "checkpoint")
+        require_writable(root, "checkpoint")
         if not root.renames_atomically:
             log.warning(
                 "%s has no atomic rename. Commits there survive a crash, but nothing can stop two drivers from "
@@ -257,6 +258,7 @@ class Service:
         while self._batches.busy.locked() and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
             pass
         self.failure = self.failure or self._batches.failure
+        self._state.phase = "stopping"
         if self._publisher and isinstance(self.failure, FeedTimeout | None):
             if self._batches.busy.locked() and not self._is_doing("publish"):
                 self.workers.interrupt()  # the batch has had its time
@@ -273,7 +275,7 @@ class Service:
         self.ended.set()
 
 
-def _require_writable(folder: Folder, purpose: str) -> None:
+def require_writable(folder: Folder, purpose: str) -> None:
     probe = f".probe-{uuid.uuid4().hex}"
     try:
         folder.create(probe, b"")

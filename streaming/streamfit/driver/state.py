@@ -12,7 +12,7 @@ from typing import Any, Literal
 from streamfit.checkpoints.manifest import NOTHING, Manifest
 
 log = logging.getLogger("streamfit")
-Phase = Literal["starting", "waiting", "training", "recovering", "stopped"]
+Phase = Literal["starting", "waiting", "training", "recovering", "stopping", "stopped"]
 
 
 @dataclass(frozen=True)

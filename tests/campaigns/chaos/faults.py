@@ -34,7 +34,7 @@ def inflict(fault, subject, servers, random):
         victim = psutil.Process(server.pid)
     else:
         victims = {"node": subject.nodes, "executor": subject.executors}.get(fault.target)
-        victim = random.choice(victims) if victims else getattr(subject, fault.target)
+        victim = random.choice(victims) if victims is not None else getattr(subject, fault.target)
     family = [*subject.run.family(), *subject.executors, *subject.nodes]
     pause = random.choice([random.uniform(1, 5)] * 3 + [LEASE_SECONDS + 5])
 

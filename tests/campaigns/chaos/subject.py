@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import psutil
 
-from tests.integration.harness import Job, are_gone, nodes_under, scrape
+from tests.integration.harness import Job, are_gone, scrape
 from tests.support import wait_until
 
 PHASES = ("stage", "train", "commit", "committed", "between")
@@ -50,7 +50,7 @@ class Subject:
 
     @property
     def nodes(self):
-        return nodes_under(self._standalone.worker_pid)
+        return self._standalone.nodes()
 
     def train_a_batch(self):
         """Fails if the driver exits, or does not heal."""

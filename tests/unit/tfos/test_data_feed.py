@@ -72,7 +72,7 @@ def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
     manager = manager_with()
     receiver = Receiver(manager.get_queue("input"), manager.get_queue("output"), b"secret")
     for source, number, rows in [("a", 0, [1, 2]), ("b", 0, [10]), ("a", 0, [1, 2]), ("a", 1, [3])]:
-        receiver.put_chunk(source, number, pickle.dumps(rows), len(rows), answered=True, last=number == 1)
+        receiver.put_chunk(source, number, [(len(rows), pickle.dumps(rows))], answered=True, last=number == 1)
     feed = TFNode.DataFeed(manager)
 
     feed.batch_results([-row for row in feed.next_batch(100)])

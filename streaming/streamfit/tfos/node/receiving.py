@@ -11,6 +11,8 @@ from streamfit.tfos.node.inbox import Inbox, Results
 from streamfit.wire import sealed
 
 _REMEMBERED = 20_000
+Piece = tuple[int, bytes]
+"""A number of rows, and their list, pickled."""
 
 
 class _Recent(OrderedDict[str, Any]):
@@ -49,11 +51,14 @@ class Receiver:
                 self._places.note(source, (number, start))
             return start if number >= last else None
 
-    def put_chunk(self, source: str, number: int, data: bytes, count: int, answered: bool, last: bool) -> Any:
+    def put_chunk(self, source: str, number: int, pieces: list[Piece], answered: bool, last: bool) -> Any:
         with self._lock:
             if number > self._accepted.get(source, -1):
                 self._accepted.note(source, number)
-                self._inbox.add(data, count, source if answered else None, flushes=answered and last)
+                for count, data in pieces:
+                    self._inbox.add(data, count, source if answered else None)
+                if answered and last:
+                    self._inbox.add([], 0, source, flushes=True)
         return self.room(wait=0)
 
     def room(self, wait: float) -> dict[str, Any]:

@@ -16,10 +16,13 @@ from pyspark import cloudpickle
 
 from streamfit.errors import ClusterError
 from streamfit.tasks.frames import partition_number
+from streamfit.tfos.node.receiving import Piece
 from streamfit.wire import Client, Peer, WireError, unsealed
 
 _CHUNK_BYTES = 2 << 20
-_CHUNK_ROWS = 4096
+_CHUNK_PIECES = 32
+_PIECE_BYTES = 64 << 10
+_PIECE_ROWS = 128
 _CALL_SECONDS = 30.0
 _WAIT_SECONDS = 0.5
 
@@ -36,18 +39,18 @@ class Feeder:
         source = f"{self.name} {partition_number()}"
         with ExitStack() as stack:
             lead, *_ = reading = [stack.enter_context(closing(_Worker(each, self.timeout))) for each in self.workers]
-            for number, chunk in enumerate(_chunks(rows, len(reading))):
+            for number, chunk in enumerate(_chunks(rows, len(self.workers))):
                 # Waiting in mid-chunk could starve a worker that the full one waits for in an all-reduce.
                 for worker in reading:
                     while not worker.has_room:
                         worker.note(worker.call("room", wait=_WAIT_SECONDS))
                 if not (reading := [worker for worker in reading if not worker.is_closed]):
                     return
-                start = (
-                    lead.call("place", source=source, number=number, count=len(chunk)) if len(self.workers) > 1 else 0
-                )
+                count = sum(map(_count, chunk))
+                start = lead.call("place", source=source, number=number, count=count) if len(chunk) > 1 else 0
                 for turn, worker in enumerate(reading if start is not None else ()):
-                    worker.put(source, number, chunk[(turn - start) % len(reading) :: len(reading)])
+                    stripes = chunk[(turn - start) % len(reading) :: len(reading)]
+                    worker.put(source, number, [piece for stripe in stripes for piece in stripe])
 
     def inference(self, rows: Iterable[Any]) -> Iterator[Any]:
         """One worker answers a whole partition, in order."""
@@ -69,9 +72,9 @@ class Feeder:
 
             asked = {"source": source}
             try:
-                for number, chunk in enumerate(_chunks(rows, 1)):
-                    worker.put(source, number, chunk, answered=True)
-                    sent += len(chunk)
+                for number, (pieces,) in enumerate(_chunks(rows, 1)):
+                    worker.put(source, number, pieces, answered=True)
+                    sent += _count(pieces)
                     yield from collect(0)
                     while not worker.has_room:
                         yield from collect(_WAIT_SECONDS)
@@ -83,12 +86,28 @@ class Feeder:
             collect(0)  # lets the node forget the last results
 
 
-def _chunks(rows: Iterable[Any], workers: int) -> Iterator[list[Any]]:
-    """Their ends depend on the rows alone, so that a task that runs again sends the same ones."""
+def _chunks(rows: Iterable[Any], workers: int) -> Iterator[list[list[Piece]]]:
+    """Each has a stripe of every `workers`-th row for each worker.
+
+    Their ends depend on the rows alone, so that a task that runs again sends the same ones. Rows are pickled a few at
+    a time, which keeps them in the processor's cache and away from the garbage collector, here and on the node.
+    """
     remaining = iter(rows)
     for first in remaining:
-        count = min(_CHUNK_BYTES // len(_pickled(first)) + 1, _CHUNK_ROWS) * workers
-        yield [first, *itertools.islice(remaining, count - 1)]
+        size = min(_PIECE_BYTES // len(_pickled(first)) + 1, _PIECE_ROWS) * workers
+        stripes: list[list[Piece]] = [[] for _ in range(workers)]
+        taken, weight = [first, *itertools.islice(remaining, size - 1)], 0
+        while taken:
+            for index, stripe in enumerate(stripes[: len(taken)]):
+                stripe.append((len(share := taken[index::workers]), _pickled(share)))
+                weight += len(stripe[-1][1])
+            is_full = weight >= _CHUNK_BYTES * workers or len(stripes[0]) >= _CHUNK_PIECES
+            taken = [] if is_full else list(itertools.islice(remaining, size))
+        yield stripes
+
+
+def _count(pieces: list[Piece]) -> int:
+    return sum(count for count, _ in pieces)
 
 
 def _pickled(rows: Any) -> bytes:
@@ -102,9 +121,8 @@ class _Worker:
         self.has_room = True
         self.is_closed = False
 
-    def put(self, source: str, number: int, rows: list[Any], answered: bool = False, last: bool = False) -> None:
-        chunk = {"data": _pickled(rows), "count": len(rows), "answered": answered, "last": last}
-        self.note(self.call("put_chunk", source=source, number=number, **chunk))
+    def put(self, source: str, number: int, pieces: list[Piece], answered: bool = False, last: bool = False) -> None:
+        self.note(self.call("put_chunk", source=source, number=number, pieces=pieces, answered=answered, last=last))
 
     def note(self, state: dict[str, Any]) -> None:
         if state["failure"]:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from streamfit.errors import InputError
 from streamfit.tasks.files import Opener
-from streamfit_connectors.records.files import masked_crc
+from streamfit_connectors.records.files import framed, masked_crc
 from streamfit_connectors.records.formats import FormatOptions
 from streamfit_connectors.records.rejects import BadInput
 from streamfit_connectors.records.tfrecord import TfRecordFormat
@@ -26,7 +26,7 @@ def as_lines(examples: Iterable[bytes]) -> Iterator[bytearray]:
     pending, last = bytearray(), None
     for example in examples:
         if last is not None:
-            pending += _framed(last)
+            pending += framed(last)
         last = example
         if len(pending) > _RUN_BYTES and (cut := pending.rfind(b"\n")) >= 0:
             yield pending[:cut]
@@ -34,12 +34,7 @@ def as_lines(examples: Iterable[bytes]) -> Iterator[bytearray]:
     if last is not None:
         while not masked_crc(last).endswith(b"\n"):
             last += _NO_FEATURES
-        yield (pending + _framed(last))[:-1]
-
-
-def _framed(data: bytes) -> bytes:
-    length = len(data).to_bytes(8, "little")
-    return length + masked_crc(length) + data + masked_crc(data)
+        yield (pending + framed(last))[:-1]
 
 
 def read_records(opener: Opener, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -1,0 +1,5 @@
+apiVersion: 1
+providers:
+  - name: streamfit
+    type: file
+    options: {path: /var/lib/dashboards}

@@ -1,0 +1,69 @@
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: clicks-job
+data:
+  job.toml: |
+    [model]
+    builder = "/opt/job/model.py:build"
+    label = "clicked"
+
+    [source]
+    kind = "kafka"
+    format = "json"
+    bootstrap_servers = "kafka:9092"
+    topics = ["clicks"]
+
+    [cluster]
+    workers = 2
+
+    [checkpoint]
+    path = "hdfs://namenode:8020/models/clicks"
+
+    [metrics]
+    host = "0.0.0.0"
+    port = 9464
+---
+apiVersion: sparkoperator.k8s.io/v1beta2
+kind: SparkApplication
+metadata:
+  name: clicks
+spec:
+  type: Python
+  mode: cluster
+  image: streamfit:latest
+  sparkVersion: 4.3.0
+  mainApplicationFile: local:///opt/streamfit/driver.py
+  arguments: [train, --json-logs, /etc/job/job.toml]
+  deps:
+    packages: ["org.apache.spark:spark-sql-kafka-0-10_2.13:4.3.0"]
+  sparkConf:
+    spark.dynamicAllocation.enabled: "false"
+    spark.executor.failuresValidityInterval: 1h
+    spark.jars.ivy: /tmp/ivy
+  # The operator cannot tell exit statuses apart, so the retries are counted: status 2 uses them up and stays failed.
+  restartPolicy:
+    type: OnFailure
+    onFailureRetries: 20
+    onFailureRetryInterval: 30
+    onSubmissionFailureRetries: 5
+    onSubmissionFailureRetryInterval: 30
+  volumes:
+    - name: job
+      configMap: {name: clicks-job}
+  driver:
+    cores: 1
+    memory: 1g
+    memoryOverhead: 1536m
+    serviceAccount: spark-operator-spark
+    labels: {app: streamfit, streamfit-job: clicks}
+    ports:
+      - {name: streamfit, protocol: TCP, containerPort: 9464}
+    volumeMounts:
+      - {name: job, mountPath: /etc/job}
+  executor:
+    instances: 2
+    cores: 2
+    memory: 1g
+    memoryOverhead: 2g
+    labels: {app: streamfit, streamfit-job: clicks}

@@ -1,0 +1,28 @@
+"""One JSON object a line on stdout, for a log collector."""
+
+from __future__ import annotations
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from streamfit.driver.state import BatchDone
+
+
+def write(level: str, message: str, **fields: Any) -> None:
+    line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), "level": level, "message": message, **fields}
+    print(json.dumps(line) + "\n", end="", flush=True)  # in one write, as several threads log
+
+
+def write_batch(done: BatchDone) -> None:
+    head = done.manifest
+    fields = {"commit": head.sequence, "batch": head.batches, "rows": head.batch_rows.model_dump()}
+    fields |= {"seconds": done.seconds, "phases": done.phases, "first_reject": done.first_reject}
+    write("info", "committed", **fields, scores=head.scores if head.batch_rows.trained else {})
+
+
+class JsonMessages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        write(record.levelname.lower(), self.format(record))

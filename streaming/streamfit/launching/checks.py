@@ -1,0 +1,188 @@
+"""Tries all that can be tried without training. It takes no epoch, so a running service is not disturbed."""
+
+from __future__ import annotations
+
+import platform
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from streamfit.checkpoints.manifest import Manifest, Position
+from streamfit.checkpoints.store import Store
+from streamfit.config.job import Job
+from streamfit.config.sources import KafkaSource
+from streamfit.driver import accounts
+from streamfit.driver.feeds.batch import Offer
+from streamfit.driver.feeds.choice import Attachment, choose_feed
+from streamfit.driver.feeds.drops import files_at
+from streamfit.driver.halt import Halt
+from streamfit.driver.jobs import cancellable
+from streamfit.driver.service import require_writable
+from streamfit.driver.slots import await_slots, count_slots
+from streamfit.driver.stager import Stager
+from streamfit.driver.workers import Workers
+from streamfit.errors import ClusterError, ConfigError, InputError, ModelError
+from streamfit.publishing import gate
+from streamfit_connectors.filesystems.locations import open_folder
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_PACKAGES = ("streamfit", "tensorflow", "keras", "pyarrow", "numpy")
+_SAMPLE_RECORDS = 1000
+
+
+class Checks:
+    """Each check returns what it found, or raises an error that names the remedy."""
+
+    def __init__(self, spark: SparkSession, job: Job) -> None:
+        self._spark = spark
+        self._context = spark.sparkContext
+        self._job = job
+        self._settings = job.settings
+        self._halt = Halt()
+        self._workers: Workers | None = None
+        self._passed: set[str] = set()
+
+    def run(self) -> Iterator[tuple[str, str | Exception | None]]:
+        """None stands for a check that needs another, which has failed."""
+        plan: list[tuple[str, Callable[[], str], set[str]]] = [
+            ("checkpoint", self._checkpoint, set()),
+            *([("publish", self._publish, set[str]())] if self._settings.publish else []),
+            ("slots", self._slots, set()),
+            ("versions", self._versions, {"slots"}),
+            ("model", self._model, {"checkpoint", "versions"}),
+            ("source", self._source, {"checkpoint"}),
+        ]
+        try:
+            for name, check, needs in plan:
+                try:
+                    yield name, check() if needs <= self._passed else None
+                    self._passed |= {name} if needs <= self._passed else set()
+                except (ConfigError, InputError, ModelError, ClusterError, OSError) as error:
+                    yield name, error
+        finally:
+            if self._workers:
+                self._workers.stop()
+
+    def _checkpoint(self) -> str:
+        self._store = Store(open_folder(self._settings.checkpoint.path, self._context))
+        require_writable(self._store.root, "checkpoint")
+        self._head, self._parts = self._store.latest()
+        state = f"commit {self._head.sequence} is whole" if self._head.sequence else "it has no commit yet"
+        fencing = "" if self._store.root.renames_atomically else ". It has no atomic rename, so never run two drivers"
+        return f"{self._store.root.uri} can be written, and {state}{fencing}"
+
+    def _publish(self) -> str:
+        publish = self._settings.publish
+        assert publish is not None
+        require_writable(folder := open_folder(publish.path, self._context), "publish")
+        if publish.holdout:
+            files_at(self._spark, publish.holdout, "`holdout`")
+        return f"{folder.uri} can be written"
+
+    def _slots(self) -> str:
+        cluster = self._settings.cluster
+        await_slots(self._context, cluster.workers, cluster.start_timeout, self._halt)
+        return f"{self._context.master} has {count_slots(self._context)}, and the job needs {cluster.workers}"
+
+    def _versions(self) -> str:
+        packages = _PACKAGES
+
+        def versions(_: object = None) -> dict[str, str]:
+            """Sent by value, so that it runs where streamfit is missing."""
+            found = {"host": platform.node(), "Python": ".".join(platform.python_version_tuple()[:2])}
+            for name in packages:
+                found[name] = next((each.version for each in metadata.distributions(name=name)), "missing")
+            return found
+
+        slots, deadline = count_slots(self._context), time.monotonic() + self._settings.cluster.start_timeout
+        with cancellable(self._context, "run Python on the executors", lambda: time.monotonic() > deadline):
+            reports = self._context.parallelize(range(slots), slots).map(versions).collect()
+        ours = versions()
+        for report in reports:
+            if other := [
+                f"{name} {report[name]} (here {ours[name]})"
+                for name in ours
+                if name != "host" and report[name] != ours[name]
+            ]:
+                raise ConfigError(
+                    f"The executor on {report['host']} has {', '.join(other)}. Give all hosts one environment, or ship "
+                    "this one with `streamfit submit --env`."
+                )
+        return "the executors have " + ", ".join(f"{name} {ours[name]}" for name in ours if name != "host")
+
+    def _model(self) -> str:
+        builder = self._job.code(self._job.builder, "model.builder")
+        self._workers = Workers(self._context, builder, self._settings, self._store, self._halt)
+        self._workers.restore(self._head, self._parts)
+        return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
+
+    def _source(self) -> str:
+        """Reads a first batch through a stream of its own, and scores it."""
+        source = self._job.loaded_source()
+        if isinstance(source, KafkaSource):
+            sample: Any = {"starting": "earliest", "group": None, "max_records_per_batch": _SAMPLE_RECORDS}
+        else:
+            sample = {"kind": "files", "max_files_per_batch": 1}
+        attached = Attachment(None, source.model_copy(update=sample), True, self._settings.model.deterministic)
+        scratch = f".check-{uuid.uuid4().hex}"
+        feed = choose_feed(self._spark, attached, open_folder(f"{self._store.root.uri}/{scratch}", self._context), 0)
+        head = self._head.model_copy(update={"position": Position()})
+        outcomes: list[str | BaseException] = []
+        done = threading.Event()
+
+        def accept(offer: Offer) -> None:
+            try:
+                outcomes.append(self._score(offer, head))
+            except BaseException as error:
+                outcomes.append(error)
+            done.set()
+            raise InterruptedError("one batch is enough")
+
+        try:
+            feed.check(head)
+            feed.start(accept)
+            deadline = time.monotonic() + self._settings.cluster.stall_timeout
+            while not done.wait(0.1) and not feed.has_ended():
+                if time.monotonic() > deadline:
+                    raise ClusterError("Spark gave no batch within `stall_timeout`.")
+        except ClusterError:
+            if not outcomes:
+                raise
+        finally:
+            feed.stop()
+            with suppress(OSError):
+                self._store.root.delete(scratch)
+        if outcomes and isinstance(outcomes[0], BaseException):
+            raise outcomes[0]
+        return str(outcomes[0]) if outcomes else _EMPTY
+
+    def _score(self, offer: Offer, head: Manifest) -> str:
+        if "model" not in self._passed:
+            return "it can be read"
+        assert self._workers is not None
+        batch = offer.plan(head)
+        rounds = Stager(self._context, self._settings, self._workers, self._halt).stage(batch, head, "rehearse")
+        outcome = accounts.Outcome.of(batch, rounds.seals, rounds.report)
+        first = "".join(f"; the first: {each['origin']}: {each['reason']}" for each in outcome.rejects[:1])
+        if not outcome.rows and not outcome.causes:
+            return _EMPTY
+        if not outcome.rows:
+            raise InputError(
+                f"No record of the sample can be used{first}. Correct `format`, `label` or the model's inputs."
+            )
+        if not outcome.report["trained"]:
+            raise ModelError(
+                "The loss on the sample is not finite. Scale the inputs, or check the labels against the loss."
+            )
+        if (publish := self._settings.publish) and publish.metric:
+            gate.reading(publish, outcome.report["scores"])
+        return f"the model scored {outcome.rows:,} records, and {outcome.causes.total():,} were rejected{first}"
+
+
+_EMPTY = "it can be read, but it is empty, so the model was not tried on it"
