@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tests.services import Hdfs, Kafka, Yarn
-from tests.services.jars import hdfs_jars, kafka_jars, spark_kafka_jars
+from tests.services.jars import kafka_jars, spark_kafka_jars, yarn_jars
 from tests.services.process import ServiceError
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -28,7 +28,7 @@ def main() -> None:
         signal.signal(number, stop)
     try:
         if arguments.fetch:
-            for fetch in (hdfs_jars, kafka_jars, spark_kafka_jars):
+            for fetch in (yarn_jars, kafka_jars, spark_kafka_jars):
                 fetch()
         else:
             serve(arguments.servers)

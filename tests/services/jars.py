@@ -17,6 +17,7 @@ from tests.services.process import ServiceError, java
 
 KAFKA_VERSION = "4.4.0"
 HADOOP_VERSION = "3.5.0"
+BOUNCY_CASTLE_VERSION = "1.78.1"
 LOGGING = "org.slf4j:slf4j-reload4j:1.7.36"  # neither server brings a logging backend
 FETCH_TIMEOUT = 900
 
@@ -30,6 +31,10 @@ def hdfs_jars() -> list[Path]:
     parts = ("minicluster", "api", "runtime")
     server = [f"org.apache.hadoop:hadoop-client-{part}:{HADOOP_VERSION}" for part in parts]
     return fetch("hdfs", [*server, LOGGING])
+
+
+def yarn_jars() -> list[Path]:
+    return [*hdfs_jars(), *fetch("yarn", [f"org.bouncycastle:bcpkix-jdk18on:{BOUNCY_CASTLE_VERSION}"])]
 
 
 def spark_kafka_jars() -> list[Path]:

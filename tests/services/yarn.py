@@ -11,7 +11,7 @@ import psutil
 
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.hdfs import write_site
-from tests.services.jars import hdfs_jars
+from tests.services.jars import yarn_jars
 from tests.services.process import LOOPBACK, Jvm, free_ports, java
 
 _SERVER = "org.apache.hadoop.yarn.server"
@@ -38,7 +38,7 @@ class Yarn:
         write_site(self.conf_directory, "core", {"fs.defaultFS": hdfs_uri, "hadoop.tmp.dir": directory / "data"})
         write_site(self.conf_directory, "hdfs", {"dfs.replication": 1})
         write_site(self.conf_directory, "yarn", addresses | self._settings())
-        classpath = [self.conf_directory, *hdfs_jars()]
+        classpath = [self.conf_directory, *yarn_jars()]
         opens = ["--add-opens=java.base/java.lang=ALL-UNNAMED"]
         self._manager = Jvm("resourcemanager", directory, classpath, options=opens)
         self._node = Jvm("nodemanager", directory, classpath, options=opens)
