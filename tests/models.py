@@ -61,8 +61,11 @@ def network(dropout=0.0, width=8):
     return model
 
 
-def tally_and_network(size=200_000):
-    """Beside the tally, a network with dropout, whose bits depend on every row's place and on the random state."""
+def tally_and_network(size=300_000):
+    """Beside the tally, a network with dropout, whose bits depend on every row's place and on the random state.
+
+    The tally is large enough for commits to be deltas.
+    """
     import keras
 
     class Both(keras.losses.Loss):

@@ -157,6 +157,9 @@ class Job:
         assert all(other == first for other in others), "the nodes hold different states"
         return State(first)
 
+    def delta(self, number):
+        return self.nodes.everywhere("save", delta=number)[0]
+
     def load(self, state):
         self.nodes.everywhere("put_blobs", blobs=state.parts)
         self.nodes.everywhere("load", parts=list(state.parts))

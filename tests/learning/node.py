@@ -33,8 +33,8 @@ class Node:
     def put_blobs(self, blobs):
         self.runner.blobs.update(blobs)
 
-    def save(self):
-        return {name: self.runner.blobs.pop(name) for name in self.program.save()}
+    def save(self, delta=None):
+        return {name: self.runner.blobs.pop(name) for name in self.program.save(delta)}
 
     def ask(self, question):
         return pickle.loads(question)(self.program.learner)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from streamfit.checkpoints.deltas import chain
 from streamfit.errors import ConfigError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest that can be read. A commit has version 2 only if it has deltas, which version 1 would pass over."""
 
 
 class _Record(BaseModel):
@@ -106,7 +109,7 @@ class Drift(_Record):
 
 
 class Manifest(_Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     sequence: int = 0
     parent: int | None = None
     kind: Literal["batch", "rollback", "adoption"] = "batch"
@@ -138,6 +141,12 @@ class Manifest(_Record):
     """Empty until the first step."""
     rejects: str | None = None
 
+    @property
+    def weights_sha256(self) -> str | None:
+        """With deltas it is the hash of their hashes, as nothing may read the whole table at each commit."""
+        hashes = [self.parts[name].sha256 for name in chain(self.parts, "model")]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest() if len(hashes) > 1 else next(iter(hashes), None)
+
     def to_bytes(self) -> bytes:
         return self.model_dump_json().encode() + b"\n"
 
@@ -147,7 +156,7 @@ class Manifest(_Record):
             record = json.loads(data)
             if (version := record["format_version"]) > FORMAT_VERSION:
                 raise ConfigError(
-                    f"{place} has checkpoint format version {version}, and this streamfit reads version "
+                    f"{place} has checkpoint format version {version}, and this streamfit reads up to "
                     f"{FORMAT_VERSION}. Upgrade streamfit."
                 )
             return cls.model_validate(record)
@@ -169,7 +178,7 @@ class Manifest(_Record):
             "overall_scores": self.overall_scores,
             "held_batches": self.held_batches,
             "drift_alarms": self.drift.alarms,
-            "weights_sha256": self.parts["model"].sha256 if self.parts else None,
+            "weights_sha256": self.weights_sha256,
         }
 
 

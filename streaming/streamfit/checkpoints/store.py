@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 
+from streamfit.checkpoints import deltas
 from streamfit.checkpoints.manifest import NOTHING, DamagedCommit, Manifest
 from streamfit_connectors.filesystems.contract import Folder
 
@@ -50,18 +51,25 @@ class Store:
         return manifests
 
     def parts(self, manifest: Manifest) -> dict[str, bytes]:
-        """Nothing is returned that does not match its hash."""
-        parts = {}
-        for name, part in manifest.parts.items():
-            place = f"{self.root.uri}/{part.file}, a part of commit {manifest.sequence},"
-            try:
-                parts[name] = self.root.read(part.file)
-            except FileNotFoundError:
-                raise DamagedCommit(f"{place} is missing.") from None
-            if hashlib.sha256(parts[name]).hexdigest() != part.sha256:
-                short = len(parts[name]) < part.size
-                raise DamagedCommit(f"{place} {'is cut short' if short else 'has been altered'}.")
-        return parts
+        """The model and training parts, with any deltas applied. Nothing is used that does not match its hash."""
+        whole = {}
+        for kind in deltas.KINDS if manifest.parts else ():
+            full, *later = deltas.chain(manifest.parts, kind)
+            whole[kind] = self._part(manifest, full)
+            if later:
+                whole[kind] = deltas.applied(whole[kind], (self._part(manifest, name) for name in later))
+        return whole
+
+    def _part(self, manifest: Manifest, name: str) -> bytes:
+        part = manifest.parts[name]
+        place = f"{self.root.uri}/{part.file}, a part of commit {manifest.sequence},"
+        try:
+            data = self.root.read(part.file)
+        except FileNotFoundError:
+            raise DamagedCommit(f"{place} is missing.") from None
+        if hashlib.sha256(data).hexdigest() != part.sha256:
+            raise DamagedCommit(f"{place} {'is cut short' if len(data) < part.size else 'has been altered'}.")
+        return data
 
     def latest(self) -> tuple[Manifest, dict[str, bytes]]:
         """The head with its parts, even if a writer is replacing them."""

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from streamfit.checkpoints.cleaning import Cleaner, written_up_to
+from streamfit.checkpoints.deltas import KINDS
 from streamfit.checkpoints.epochs import Epoch
 from streamfit.checkpoints.manifest import Manifest, Part
 from streamfit.checkpoints.store import Store, commit_name
@@ -42,18 +43,20 @@ class Writer:
     def commit(
         self, manifest: Manifest, parts: Mapping[str, bytes] | None = None, rejects: Sequence[Any] = ()
     ) -> Manifest:
-        """Makes `manifest` the head's successor. Without `parts` it keeps those that it names."""
+        """Makes `manifest` the head's successor. Unless `parts` are a full checkpoint, it keeps those that it names."""
         if not self._head_is_known:
             raise RuntimeError("The last commit's outcome is unknown until the writer is reloaded.")
         self._cleaner.sweep(self.head)
         self._head_is_known = False
         sequence = self.head.sequence + 1
         stem = f"{sequence:012}-{self.epoch}-{uuid.uuid4().hex[:8]}"
+        named = ({} if "model" in (parts or ()) else manifest.parts) | self._write_parts(stem, parts or {})
         update = {
+            "format_version": 2 if len(named) > len(KINDS) else 1,
             "sequence": sequence,
             "parent": self.head.sequence or None,
             "epoch": self.epoch,
-            "parts": self._write_parts(stem, parts) if parts else manifest.parts,
+            "parts": named,
             "rejects": self._write_rejects(stem, rejects) if rejects else None,
             "time": time.time(),
         }

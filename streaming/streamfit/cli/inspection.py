@@ -37,7 +37,7 @@ def status(file: Path, as_json: bool) -> None:
         "overall": spell_scores(head.overall_scores),
         "held back": head.held_batches and f"{head.held_batches:,} batches",
         "drift": head.drift.alarms and f"{head.drift.alarms:,} alarms",
-        "weights": head.parts and f"sha256 {head.parts['model'].sha256}",
+        "weights": head.parts and f"sha256 {head.weights_sha256}",
     }
     for name, text in lines.items():
         if text:

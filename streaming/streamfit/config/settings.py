@@ -57,6 +57,7 @@ class ModelSettings(Section):
     seed: Annotated[int, Field(strict=True, ge=0, lt=2**31)] = 0
     deterministic: StrictBool = False
     xla: StrictBool | Literal["auto"] = "auto"
+    lazy_adam: StrictBool = False
     max_skipped_fraction: Annotated[float, Field(strict=True, ge=0, le=1)] = 0.5
     warm_start: Name | None = None
     spike_factor: Annotated[Number, Field(gt=1)] | None = None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from streamfit.checkpoints.deltas import next_delta
 from streamfit.checkpoints.manifest import Manifest
 from streamfit.checkpoints.writer import Writer
 from streamfit.config.quantities import spell_duration
@@ -120,7 +121,7 @@ class MicroBatches:
         drifted, notice = drift.observe(head, outcome.report.get("step_losses", ()), settings.drift_threshold)
         watched = {"loss_level": verdict.level, "held_batches": head.held_batches + verdict.holds, "drift": drifted}
         manifest = manifest.model_copy(update=watched)
-        parts = self._workers.save() if outcome.rows and not verdict.holds else None
+        parts = self._workers.save(next_delta(head.parts)) if outcome.rows and not verdict.holds else None
         if parts:
             manifest = manifest.model_copy(update={"model": self._workers.model})
         self._head_is_known = False

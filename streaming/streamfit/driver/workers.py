@@ -108,13 +108,14 @@ class Workers:
             return model.xla is True
         return self.model.xla if self.model else None
 
-    def save(self) -> dict[str, bytes]:
+    def save(self, delta: int | None = None) -> dict[str, bytes]:
+        """With a number, the chief may give the last batch's changes as that delta."""
         chief = self.cluster.chief
 
         def take(name: str) -> bytes:
             return self.cluster.transfer(chief, lambda client, timeout: client.get("take_blob", timeout, name=name))
 
-        return {name: take(name) for name in self.cluster.command(chief, "save")}
+        return {name: take(name) for name in self.cluster.command(chief, "save", delta=delta)}
 
     def committed(self, manifest: Manifest) -> None:
         self._holding = manifest.parts

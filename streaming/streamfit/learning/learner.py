@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamfit.checkpoints.deltas import delta_name
 from streamfit.config.settings import ModelSettings
 from streamfit.learning import state
 from streamfit.learning.collectives import Group
@@ -18,6 +20,7 @@ from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.objective import is_summed
 from streamfit.learning.scores import Scores
 from streamfit.learning.signature import Signature
+from streamfit.learning.tables import find_tables
 
 _TRIAL_SECONDS = 0.1
 _XLA_MUST_GAIN = 1.1
@@ -31,7 +34,8 @@ class Learner:
         self.model = model
         self._signature = signature
         self._settings = settings
-        self._loop = Loop(model, signature, group, settings.batch_size, sync_every)
+        self._tables = find_tables(model, settings.lazy_adam)
+        self._loop = Loop(model, signature, group, settings.batch_size, sync_every, self._tables)
         self._scores = Scores(model, settings.score_window)
         self._is_summed = is_summed(model)
         self._built_rate = self._rate()
@@ -45,20 +49,27 @@ class Learner:
     def traces(self) -> int:
         return self._loop.traces
 
-    def save(self) -> dict[str, bytes]:
+    def save(self, delta: int | None = None) -> dict[str, bytes]:
+        """As that delta, if it is under half the size of the tables."""
+        changes = {key: each for table in self._tables if delta for key, each in table.changes().items()}
+        whole = sum(math.prod(each.shape) for table in self._tables for each in table.variables)
+        if 2 * sum(values.size for _, values in changes.values()) >= whole:
+            changes = {}
         rate = {} if self._built_rate is None else {"built_learning_rate": self._built_rate}
-        return state.save(self.model, {**self._scores.save(), **rate})
+        parts = state.save(self.model, {**self._scores.save(), **rate}, changes)
+        return {delta_name(kind, delta): data for kind, data in parts.items()} if delta and changes else parts
 
     def load(self, parts: Mapping[str, bytes]) -> None:
         saved = state.load(self.model, parts)
         self._scores.load(saved)
+        self._loop.anchor()
         # Whoever edits the rate in the builder means it to count.
         if self._built_rate is not None and saved.get("built_learning_rate") != self._built_rate:
             self.model.optimizer.learning_rate = self._built_rate
 
     def begin(self, xla: bool = False, careful: bool = False) -> None:
         """`careful` checks all state after each step, to find one that overflowed the optimizer."""
-        self._graph = self._loop.graph(xla and not careful, careful)
+        self._graph = self._loop.graph(xla and not careful and not self._tables, careful)
         if not self._checked_randomness:
             refuse_hidden_randomness(self._graph)
             self._checked_randomness = True
@@ -94,11 +105,11 @@ class Learner:
 
     def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool:
         """Times both ways on one minibatch, with no other node, and puts the state back."""
-        if any(column.dtype == "string" for column in self._signature.columns):
+        if self._tables or any(column.dtype == "string" for column in self._signature.columns):
             return False
         loop = self._loop
         if loop.shares_work:
-            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1)
+            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, ())
         rows = [np.resize(column, (loop.usual_rows, *column.shape[1:])) for column in columns]
         before = self.save()
         try:

@@ -9,12 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.learning.averaging import Averaging
 from streamfit.learning.collectives import Group
-from streamfit.learning.guard import all_finite, either, is_float
+from streamfit.learning.guard import all_finite, either
 from streamfit.learning.objective import Share
 from streamfit.learning.signature import Signature
 from streamfit.learning.state import seed_states
 from streamfit.learning.steps import Columns, Steps
+from streamfit.learning.tables import Table
 
 _SEED_STRIDE = 1_000_003
 
@@ -23,7 +25,13 @@ class Loop:
     """All shapes are left open, so each of its graphs is traced once."""
 
     def __init__(
-        self, model: keras.Model, signature: Signature, group: Group, batch_size: int, sync_every: int
+        self,
+        model: keras.Model,
+        signature: Signature,
+        group: Group,
+        batch_size: int,
+        sync_every: int,
+        tables: Sequence[Table],
     ) -> None:
         self._model = model
         self._group = group
@@ -31,10 +39,13 @@ class Loop:
         self._averages = group.size > 1 and sync_every > 1
         self.usual_rows = -(-batch_size // group.size)
         self._specs = [tf.TensorSpec((None, *column.shape), column.dtype) for column in signature.columns]
-        self._steps = Steps(model, signature, group, self.blank_rows(2))
+        self._steps = Steps(model, signature, group, self.blank_rows(2), tables)
         self._seeds = seed_states(model)
         self._graphs: dict[object, Any] = {}
-        self._anchors = [tf.Variable(each.value) for each in model.trainable_weights if self._averages]
+        self._tables = tables
+        drifting = (model.trainable_weights, tables) if self._averages else ((), ())
+        self._averaging = Averaging(group, self._steps.dtype, *drifting)
+        self.anchor = self._averaging.anchor
         with tf.device("CPU:0"):
             self.progress = tf.Variable(0, dtype=tf.int64)
             """Counts every step since the node started. Another thread may read it during a run."""
@@ -139,22 +150,8 @@ class Loop:
         return choose
 
     def _average(self, learned: Any) -> None:
-        """Averages the change rather than the weights, so that untouched ones keep their bits."""
-        weights = [each.value for each in self._model.trainable_weights]
-        changes = [weight - anchor for weight, anchor in zip(weights, self._anchors, strict=True)]
-        means = self._weighted_means(changes, learned - self._averaged_at)
-        for weight, anchor, mean in zip(weights, self._anchors, means, strict=True):
-            weight.assign(anchor.assign_add(mean))
+        self._averaging.weights(self._averaging.share(learned - self._averaged_at))
         self._averaged_at.assign(learned)
-
-    def _weighted_means(self, values: Sequence[Any], rows: Any) -> list[Any]:
-        if not values:
-            return []
-        rows = tf.cast(rows, self._steps.dtype)
-        # Shares of the total cannot overflow, as multiples of the row count could.
-        (total,) = self._group.reduce([rows], self._steps.dtype)
-        share = tf.where(total > 0, rows / total, 1 / self._group.size)
-        return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._steps.dtype)
 
     def _reset_scores(self) -> None:
         self._tally.assign([0, 0, 0])
@@ -169,8 +166,8 @@ class Loop:
     def _begin(self) -> None:
         self._reset_scores()
         self._averaged_at.assign(0)
-        for anchor, weight in zip(self._anchors, self._model.trainable_weights, strict=False):
-            anchor.assign(weight.value)
+        for table in self._tables:
+            table.forget()
         self._shift_seeds(+1)
 
     def _finish(self) -> tuple[list[Any], Any]:
@@ -180,20 +177,17 @@ class Loop:
         if self.shares_work:
             self._reconcile()
         state = (*model.trainable_weights, *self._steps.statistics, *model.optimizer.variables)
-        return self._summed_scores(), all_finite(each.value for each in state)
+        in_tables = {id(each) for table in self._tables for each in table.variables}
+        values = [each.value for each in state if id(each) not in in_tables]
+        values += (each for table in self._tables for each in table.touched_values())
+        return self._summed_scores(), all_finite(values)
 
     def _reconcile(self) -> None:
         diverged = [*self._steps.statistics, *self._seeds]
         if self._averages:
             self._average(self._tally[0])
             diverged += self._model.optimizer.variables
-        # An average would round the learning rate, and make no sense of a counter.
-        averaged = [each.value for each in diverged if is_float(each) and len(each.shape)]
-        greatest = [each.value for each in diverged if not (is_float(each) and len(each.shape))]
-        values = self._weighted_means(averaged, self._tally[0])
-        values += self._group.reduce(greatest, tf.float64, "Max")
-        for variable, value in zip([*averaged, *greatest], values, strict=True):
-            variable.assign(value)
+        self._averaging.others(diverged, self._averaging.share(self._tally[0]))
 
     def _shift_seeds(self, direction: int) -> None:
         """Gives each node dropout masks of its own while it trains."""

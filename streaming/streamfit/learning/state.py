@@ -11,7 +11,11 @@ import numpy as np
 import safetensors.numpy
 from keras.src.random.seed_generator import global_seed_generator
 
+from streamfit.checkpoints.deltas import ROWS
+
 Arrays = Mapping[str, np.ndarray]
+Changes = Mapping[int, tuple[np.ndarray, np.ndarray]]
+"""By a variable's id: the numbers and the values of the only rows to save."""
 _MAPPING_KEYS = ("num_bins", "salt", "bin_boundaries", "num_oov_indices", "mask_token", "mask_value")
 
 
@@ -21,11 +25,13 @@ def seed_states(model: keras.Model) -> list[keras.Variable]:
     return [*(each for each in model.variables if id(each) not in others), global_seed_generator().state]
 
 
-def save(model: keras.Model, extra: Arrays) -> dict[str, bytes]:
+def save(model: keras.Model, extra: Arrays, changes: Changes) -> dict[str, bytes]:
     """The weights are a part of their own, whose hash names the model."""
-    training = {**_read("optimizer", model.optimizer.variables), **_read("seed", seed_states(model)), **extra}
+    training = (
+        _read("optimizer", model.optimizer.variables, changes) | _read("seed", seed_states(model), {}) | dict(extra)
+    )
     return {
-        "model": safetensors.numpy.save(_read("weight", model.weights)),
+        "model": safetensors.numpy.save(_read("weight", model.weights, changes)),
         "training": safetensors.numpy.save(training),
     }
 
@@ -70,13 +76,17 @@ def _mapping(layer: Any) -> str | None:
     return f"{type(layer).__name__}{size} with hash {hashlib.sha256(content.encode()).hexdigest()[:12]}"
 
 
-def _read(kind: str, variables: Sequence[keras.Variable]) -> dict[str, np.ndarray]:
+def _read(kind: str, variables: Sequence[keras.Variable], changes: Changes) -> dict[str, np.ndarray]:
     """Keyed by position, since paths need not be unique."""
-    arrays = (np.asarray(variable.value.numpy()) for variable in variables)
-    return {
-        f"{kind}/{index:05}": array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-        for index, array in enumerate(arrays)
-    }
+    arrays = {}
+    for index, variable in enumerate(variables):
+        key = f"{kind}/{index:05}"
+        if id(variable) in changes:
+            arrays[key + ROWS], arrays[key] = changes[id(variable)]
+        else:
+            array = np.asarray(variable.value.numpy())
+            arrays[key] = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
+    return arrays
 
 
 def _assign(kind: str, variables: Sequence[keras.Variable], arrays: Arrays) -> None:

@@ -14,6 +14,7 @@ from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sum
 from streamfit.learning.objective import Share, forward
 from streamfit.learning.signature import Signature, Use
 from streamfit.learning.state import seed_states
+from streamfit.learning.tables import Table
 
 Columns = Sequence[Any]
 
@@ -41,11 +42,14 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
 class Steps:
     """Each kind of step returns whether it was applied. They are traced, never run eagerly."""
 
-    def __init__(self, model: keras.Model, signature: Signature, group: Group, sample: Columns) -> None:
+    def __init__(
+        self, model: keras.Model, signature: Signature, group: Group, sample: Columns, tables: Sequence[Table]
+    ) -> None:
         self._model = model
         self._signature = signature
         self._group = group
         self._weights = model.trainable_weights
+        self._tables = {id(table.weight): table for table in tables}
         self._own = has_own_step(model)
         self.dtype = tf.float64 if any(each.dtype == "float64" for each in model.weights) else tf.float32
         self.statistics = model.non_trainable_weights if self._own else written_by(lambda: self._score(sample), model)
@@ -114,7 +118,16 @@ class Steps:
     def _apply(self, gradients: dict[int, Any]) -> None:
         if not gradients:
             raise ValueError("The loss depends on none of the model's trainable weights.")
-        self._model.optimizer.apply(list(gradients.values()), [self._weights[index] for index in gradients])
+        rest = []
+        for index, gradient in gradients.items():
+            if table := self._tables.get(id(self._weights[index])):
+                table.apply(gradient)
+            else:
+                rest.append((gradient, self._weights[index]))
+        if rest:
+            self._model.optimizer.apply_gradients(rest)
+        else:
+            self._model.optimizer._iterations.assign_add(1)
 
     def _contribution(self, columns: Columns, share: Share) -> tuple[dict[int, Any], Any, Any]:
         gradients, finite, mass = self._gradients(columns, share)

@@ -85,8 +85,8 @@ class Training:
         self._learner = Learner(self._model, self._signature, settings.model, self._group, settings.cluster.sync_every)
         return {"signature": self._signature.to_json(), "fingerprint": state.fingerprint(self._model)}
 
-    def save(self) -> list[str]:
-        parts = self.learner.save()
+    def save(self, delta: int | None = None) -> list[str]:
+        parts = self.learner.save(delta)
         self._runner.blobs.update(parts)
         return list(parts)
 

@@ -63,7 +63,7 @@ class Publisher:
         if card and card.get("last_rollback", head.last_rollback) < head.last_rollback:
             publish_restored(self._versions, self._writer.store, head, self._builder, self._settings, self._halt)
             self._state.published = self._versions.cards()[0]
-            self._judged = head.parts["model"].sha256
+            self._judged = head.weights_sha256
 
     def is_due(self) -> bool:
         return time.time() >= self._due and self._is_new(self._state.head)
@@ -85,7 +85,7 @@ class Publisher:
                 log.warning("The model could not be published, and will be tried again: %s", error)
 
     def _is_new(self, head: Manifest) -> bool:
-        return bool(head.parts) and head.parts["model"].sha256 != self._judged
+        return bool(head.parts) and head.weights_sha256 != self._judged
 
     def _attempt(self) -> str:
         head, parts, scores, objection = self._candidate()

@@ -22,7 +22,7 @@ def card_of(head: Manifest) -> dict[str, Any]:
         "position": head.position.model_dump(),
         "rows_trained": head.rows.trained,
         "recent_scores": head.recent_scores,
-        "weights_sha256": head.parts["model"].sha256,
+        "weights_sha256": head.weights_sha256,
         "last_rollback": head.last_rollback,
         "decoded_fields": head.decoded_fields,
     }

@@ -1,0 +1,79 @@
+"""Brings together nodes that have each made steps alone."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.learning.collectives import Group
+from streamfit.learning.guard import is_float
+from streamfit.learning.tables import Table, merged
+
+
+class Averaging:
+    """Each node counts by the rows that it has learned."""
+
+    def __init__(self, group: Group, dtype: Any, weights: Sequence[keras.Variable], tables: Sequence[Table]) -> None:
+        self._group = group
+        self._dtype = dtype
+        self._tables = [(table, tf.Variable(table.weight.value)) for table in tables]
+        in_tables = {id(table.weight) for table in tables}
+        self._dense = [(each.value, tf.Variable(each.value)) for each in weights if id(each) not in in_tables]
+
+    def anchor(self) -> None:
+        """After the weights were loaded. Averaging itself leaves the anchors equal to them."""
+        for weight, anchor in (*self._dense, *((table.weight.value, anchor) for table, anchor in self._tables)):
+            anchor.assign(weight)
+
+    def share(self, rows: Any) -> Any:
+        """Shares of the total cannot overflow, as multiples of the row count could."""
+        rows = tf.cast(rows, self._dtype)
+        (total,) = self._group.reduce([rows], self._dtype)
+        return tf.where(total > 0, rows / total, 1 / self._group.size)
+
+    def weights(self, share: Any) -> None:
+        """Averages the change rather than the weights, so that untouched ones keep their bits."""
+        means = self._means([weight - anchor for weight, anchor in self._dense], share)
+        for (weight, anchor), mean in zip(self._dense, means, strict=True):
+            weight.assign(anchor.assign_add(mean))
+        for table, anchor in self._tables:
+            mine = table.unshared()
+            rows, change = self._row_means(mine, tf.gather(table.weight.value, mine) - tf.gather(anchor, mine), share)
+            for variable, values in zip(
+                (anchor, table.weight.value), [tf.gather(anchor, rows) + change] * 2, strict=True
+            ):
+                variable.scatter_update(tf.IndexedSlices(values, rows))
+            table.mark_shared(rows)
+
+    def others(self, variables: Sequence[keras.Variable], share: Any) -> None:
+        """Statistics, random state and the optimizer's variables."""
+        in_tables = {id(slot) for table, _ in self._tables for slot in table.slots}
+        dense = [each for each in variables if id(each) not in in_tables]
+        # An average would round the learning rate, and make no sense of a counter.
+        averaged = [each.value for each in dense if is_float(each) and len(each.shape)]
+        greatest = [each.value for each in dense if not (is_float(each) and len(each.shape))]
+        values = self._means(averaged, share) + self._group.reduce(greatest, tf.float64, "Max")
+        for variable, value in zip([*averaged, *greatest], values, strict=True):
+            variable.assign(value)
+        for table, _ in self._tables:
+            touched = table.touched()
+            for slot in table.slots:
+                rows, means = self._row_means(touched, tf.gather(slot.value, touched), share)
+                slot.value.scatter_update(tf.IndexedSlices(means, rows))
+
+    def _means(self, values: Sequence[Any], share: Any) -> list[Any]:
+        return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._dtype)
+
+    def _row_means(self, rows: Any, values: Any, share: Any) -> tuple[Any, Any]:
+        group = self._group
+        (counts,) = group.reduce(
+            [tf.one_hot(group.rank, group.size, dtype=tf.int32)[:, None] * tf.size(rows)], tf.float64
+        )
+        (everyones,) = group.gather(
+            [tf.IndexedSlices(tf.cast(share, values.dtype) * values, rows)], counts, self._dtype
+        )
+        rows, _, sums = merged(everyones.indices, everyones.values)
+        return rows, sums
