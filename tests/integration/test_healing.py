@@ -58,7 +58,7 @@ def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_traine
     assert are_gone([process for node in first for process in node])
 
     second = node_processes(trainer)
-    second[0][0].kill()
+    second[0][0].suspend()
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_retries_total{cluster}"] == 2)
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_workers_live"] == 2)
     drop(drops, "c.csv", id_csv(range(300, 310)))

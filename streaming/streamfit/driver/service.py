@@ -41,6 +41,8 @@ GRACE_SECONDS = 15.0
 _TICK_SECONDS = 0.1
 _STORE_POLL_SECONDS = 2.0
 _PICK_UP_SECONDS = 60.0
+_SHORTEST_COMMIT_DEADLINE = 300.0
+"""Beyond the Hadoop client's own timeouts, after which a commit can be tried again."""
 
 
 class Service:
@@ -190,7 +192,8 @@ class Service:
             raise ClusterError("Spark has stopped. Everything up to the last commit is safe.")
 
     def _require_store_answers(self) -> None:
-        since, limit = self._batches.waiting_for_store_since, self._settings.cluster.stall_timeout
+        since = self._batches.waiting_for_store_since
+        limit = max(self._settings.cluster.stall_timeout, _SHORTEST_COMMIT_DEADLINE)
         if since is not None and time.monotonic() - since > limit:
             self.halt.forced.set()
             raise CheckpointError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import queue
+import select
 import shutil
 import signal
 import sys
@@ -18,7 +19,7 @@ from typing import Any
 import pyarrow as pa
 
 from streamfit.errors import StreamfitError
-from streamfit.node.orders import Orders, announce_port
+from streamfit.node.orders import LEASE_SECONDS, Orders, announce_port
 from streamfit.node.staging import Staging
 from streamfit.wire import Server, to_bytes
 
@@ -96,7 +97,8 @@ def _exit_with_supervisor(folder: Path, group: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def wait() -> None:
-        os.read(pipe, 1)
+        while select.select([pipe], [], [], LEASE_SECONDS)[0] and os.read(pipe, 1 << 16):
+            pass
         shutil.rmtree(folder, ignore_errors=True)
         os.killpg(group, signal.SIGKILL)
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,14 @@ class Supervisor:
         self._dismissed = threading.Event()
         self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
         self._log = NodeLog(folder, self._orders.echo)
-        # The program exits when this pipe closes, which covers a supervisor that was killed.
+        # The program ends the node when this pipe closes or falls silent, in case this process is killed or frozen.
         self._program = subprocess.Popen(
             [sys.executable, "-P", "-m", "streamfit.node.runner", str(folder), str(os.getpid())],
             stdin=subprocess.PIPE,
         )
+        assert self._program.stdin is not None
+        self._pulse = self._program.stdin.fileno()
+        os.set_blocking(self._pulse, False)
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._dismissed.set())
@@ -40,6 +44,8 @@ class Supervisor:
         announce_port(self._folder, "supervisor", server.port)
         while not self._dismissed.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
             self._log.trim()
+            with suppress(OSError):  # the program has ended, or is frozen itself
+                os.write(self._pulse, b".")
         self._clear_away()
         threading.Thread(target=server.shutdown, daemon=True).start()
         time.sleep(0.1)  # lets the reply to `stop` leave

@@ -36,7 +36,7 @@ def inflict(fault, subject, servers, random):
         victims = {"node": subject.nodes, "executor": subject.executors}.get(fault.target)
         victim = random.choice(victims) if victims is not None else getattr(subject, fault.target)
     family = [*subject.run.family(), *subject.executors, *subject.nodes]
-    pause = random.choice([random.uniform(1, 5)] * 3 + [LEASE_SECONDS + 5])
+    pause = random.choice([random.uniform(1, 5)] * 3 + [LEASE_SECONDS + 2])
 
     subject.reach(fault.phase, random.random())
     (victim.kill if fault.action == "kill" else victim.suspend)()

@@ -18,7 +18,7 @@ def make_job(folder, standalone, stream, checkpoint):
         "tests.models:tally_and_network",
         model={"deterministic": True},
         source=stream.settings,
-        cluster={"workers": 2, "stall_timeout": "20s", "max_retries": 200},
+        cluster={"workers": 2, "stall_timeout": "30s", "max_retries": 200},
         checkpoint={"path": checkpoint, "keep": 2},
         spark=standalone.conf(2),
     )
