@@ -19,7 +19,7 @@ demo: $(VENV)/installed | java
 	@$(BIN)/streamfit demo
 
 test: $(VENV)/dev-installed $(SPARK35)/installed | java
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(PYTEST_FLAGS)
 
 check: lint
 	$(BIN)/pytest -q tests/unit

@@ -5,9 +5,10 @@ import importlib
 import tempfile
 from pathlib import Path
 
-from benchmarks.measuring import describe_machine, local_spark
+from benchmarks.measuring import IMAGES, chart, describe_machine, local_spark
 
-NAMES = ("csv_drops", "recovery", "tfos_feed", "scoring", "flights", "drift")
+NAMES = ("csv_drops", "parquet_images", "clicks", "small_batches", "scaling", "tables", "recovery")
+NAMES += ("tfos_feed", "scoring", "flights", "drift")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")
@@ -21,3 +22,4 @@ with local_spark() as spark:
     for name in options.names or NAMES:
         with tempfile.TemporaryDirectory(prefix="streamfit-bench-") as folder:
             importlib.import_module(f"benchmarks.{name}").run(spark, Path(folder), options.rounds)
+chart(IMAGES / "speed.png")

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from pyspark.sql import SparkSession
 
+from benchmarks.measuring import IMAGES
 from streamfit.demo.template import model as demo
 
 BLOCK = 256
@@ -27,7 +28,7 @@ THEIRS = [
         (("--sgd --power_t 0", 1), ("--adaptive", 25)), (0.005, 0.01, 0.02, 0.04), ("", "-q ff", "--l2 0.001")
     )
 ]
-PLOT = Path(__file__).parents[1] / "docs" / "images" / "flights.png"
+PLOT = IMAGES / "flights.png"
 
 
 def load() -> pd.DataFrame:
@@ -95,7 +96,7 @@ def plot(flights: pd.DataFrame, sides: dict[str, np.ndarray]) -> None:
     axes.set(ylabel="AUC within the month", title="Late arrivals from New York, 2013")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    PLOT.parent.mkdir(exist_ok=True)
+    PLOT.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(PLOT, dpi=110, metadata={"Software": None})
 
 

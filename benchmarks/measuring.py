@@ -12,8 +12,11 @@ from pathlib import Path
 from pyspark.sql import SparkSession
 
 from streamfit.cli.session import spark_session
+from tests.services import spark_kafka_jars
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+IMAGES = Path(__file__).parents[1] / ".cache" / "charts"
+_reached: dict[str, tuple[float, float]] = {}
 
 
 def describe_machine() -> str:
@@ -33,6 +36,7 @@ def local_spark() -> AbstractContextManager[SparkSession]:
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
         "spark.ui.enabled": "false",
+        "spark.jars": ",".join(map(str, spark_kafka_jars())),
         "spark.sql.execution.arrow.pyspark.enabled": "true",
     }
     return spark_session(conf, verbose=False)
@@ -53,10 +57,34 @@ def spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def report_rates(title: str, rows: int, seconds: Mapping[str, Sequence[float]]) -> None:
-    """The first side is ours."""
+def report_rates(title: str, rows: int, seconds: Mapping[str, Sequence[float]], aims: Mapping[str, float]) -> None:
+    """The first side is ours. `aims` are the ratios to reach, by side."""
     ours = statistics.median(next(iter(seconds.values())))
-    print(f"\n{title}\n\n| Side | Rows/s: median (range) | streamfit's ratio |\n|---|---|---|")
+    print(f"\n{title}\n\n| Side | Rows/s: median (range) | streamfit's ratio | Aim |\n|---|---|---|---|")
     for name, times in seconds.items():
-        rates = [rows / each for each in times]
-        print(f"| {name} | {spread(rates)} | {statistics.median(times) / ours:.2f} |", flush=True)
+        ratio = statistics.median(times) / ours
+        print(
+            f"| {name} | {spread([rows / each for each in times])} | {ratio:.2f} | {aims.get(name, '')} |", flush=True
+        )
+        if name in aims:
+            _reached[f"{title.partition(',')[0]}: against {name.replace('`', '')}"] = ratio, aims[name]
+
+
+def chart(file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    if not _reached:
+        return
+    figure = Figure(figsize=(8.5, 1 + 0.33 * len(_reached)), layout="constrained")
+    axes = figure.subplots()
+    shares = [ratio / aim for ratio, aim in _reached.values()]
+    bars = axes.barh(list(_reached), shares, color=["#2563c9" if share >= 1 else "#c2762a" for share in shares])
+    axes.bar_label(bars, [f"{ratio:.2f} (aim {aim:g})" for ratio, aim in _reached.values()], padding=4, fontsize=8)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
+    axes.set(xlabel="Speed ratio, as a share of its aim", xlim=(0, 1.3 * max(*shares, 1)))
+    axes.invert_yaxis()
+    axes.tick_params(labelsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(file, dpi=110, metadata={"Software": None})
+    print(f"\nChart: {file}")

@@ -36,5 +36,5 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
         "`predict_batch_udf`": frame.select(udf("pixels")),
     }
     sides = {name: each.write.format("noop").mode("append").save for name, each in scored.items()}
-    report_rates("Scoring", len(pixels), time_in_turn(sides, rounds))
+    report_rates("Scoring", len(pixels), time_in_turn(sides, rounds), {"`predict_batch_udf`": 1})
     frame.unpersist()

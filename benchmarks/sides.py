@@ -2,17 +2,23 @@
 
 import itertools
 import queue
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pyspark.sql import DataFrame, SparkSession
 
 import streamfit
+from streamfit.config.settings import ModelSettings
+from streamfit.driver.state import BatchDone
+from streamfit.learning.schedule import Schedule
+from streamfit_connectors.records.contract import Column
 
 TRIGGER_MS = 50
-Feed = Callable[[Sequence[Path]], None]
+Feed = Callable[[Sequence[Path]], Any]
 _numbers = itertools.count()
 
 
@@ -21,24 +27,76 @@ def drop(files: Sequence[Path], folder: Path) -> None:
         (folder / f"{next(_numbers)}{file.suffix}").hardlink_to(file)
 
 
+def watch(trainer: streamfit.Trainer) -> Callable[[int], list[BatchDone]]:
+    """Gives a function that waits for that many more commits. Polling would take a share of the cores."""
+    done: queue.SimpleQueue[BatchDone] = queue.SimpleQueue()
+    trainer._state.observers.append(done.put)
+
+    def await_batches(count: int) -> list[BatchDone]:
+        batches: list[BatchDone] = []
+        while len(batches) < count:
+            try:
+                batches.append(done.get(timeout=1))
+            except queue.Empty:
+                trainer.await_termination(timeout=0)
+        return batches
+
+    return await_batches
+
+
+def print_phases(batches: Sequence[BatchDone]) -> None:
+    means = {name: statistics.median(each.phases[name] for each in batches) for name in batches[0].phases}
+    phases = ", ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in means.items())
+    whole = statistics.median(each.seconds for each in batches)
+    print(f"\nMedian ms of a batch in the callback: {1000 * whole:.0f} ({phases})")
+
+
+def from_memory(
+    build: Callable[[], Any], columns: dict[str, np.ndarray], label: str, batch_size: int
+) -> Callable[[], None]:
+    """The limit: our own graph loop with its guard, on arrays, with XLA if that is faster."""
+    from streamfit.learning.binding import bind
+    from streamfit.learning.collectives import Group
+    from streamfit.learning.learner import Learner
+
+    settings = ModelSettings(label=label, batch_size=batch_size)
+    fields = [Column(name, values.dtype.name, values.shape[1:]) for name, values in columns.items()]
+    model, signature = bind(build(), build, fields, settings)
+    learner = Learner(model, signature, settings, Group(), sync_every=1)
+    arrays = [columns[each.name].astype(each.dtype).reshape(-1, *each.shape) for each in signature.columns]
+    xla = learner.xla_is_faster([array[:1] for array in arrays])
+    (schedule := Schedule(0, 1, batch_size)).add(len(arrays[0]), 0)
+    table = schedule.take(len(arrays[0]), final=True)
+
+    def train() -> None:
+        learner.begin(xla)
+        learner.run(arrays, table, 0)
+        learner.finish()
+
+    return train
+
+
 @contextmanager
 def with_streamfit(
     spark: SparkSession, folder: Path, build: Callable[[], Any], source: dict[str, Any], **settings: Any
 ) -> Iterator[Feed]:
+    """Its `trainer` is the feed's attribute."""
     (drops := folder / "drops").mkdir(parents=True)
     with streamfit.Trainer(spark, build, checkpoint=folder / "checkpoint", metrics_port=0, **settings) as trainer:
+        await_batches, batches = watch(trainer), list[BatchDone]()
         trainer.attach(source={"path": drops, "max_files_per_batch": 1} | source, trigger=f"{TRIGGER_MS}ms")
 
-        def feed(files: Sequence[Path]) -> None:
-            batches = trainer.status()["batches"] + len(files)
+        def feed(files: Sequence[Path]) -> list[BatchDone]:
             drop(files, drops)
-            while trainer.status()["batches"] < batches:
-                trainer.await_termination(timeout=0.01)
+            batches.extend(await_batches(len(files)))
+            return batches[-len(files) :]
 
+        vars(feed)["trainer"] = trainer
         yield feed
         rows = trainer.status()["rows"]
         if rows["trained"] != rows["read"]:
             raise RuntimeError(f"Not every row was trained: {rows}")
+        print_phases(batches)
 
 
 @contextmanager

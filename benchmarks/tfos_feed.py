@@ -17,4 +17,4 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
             name: seconds_of("next_batch.py", [file, rounds], cluster, folder, original=original)
             for name, original in (("streamfit", False), ("TensorFlowOnSpark 2.2.5", True))
         }
-    report_rates("`next_batch`, rows of 784 integers", len(labels), seconds)
+    report_rates("next_batch, with rows of 784 integers", len(labels), seconds, {"TensorFlowOnSpark 2.2.5": 10})

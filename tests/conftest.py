@@ -1,1 +1,29 @@
+import pytest
+
 pytest_plugins = ["tests.services.fixtures"]
+
+SLOWEST_FIRST = (
+    "test_commands",
+    "test_chaos",
+    "test_programs",
+    "test_yarn",
+    "test_clusters",
+    "test_publishing",
+    "kafka",
+    "learning",
+)
+
+
+def group_of(item):
+    """Tests that share costly fixtures go to one of the parallel runners together."""
+    folder = item.path.parent
+    if "unit" in item.path.relative_to(item.config.rootpath).parts:
+        return "unit"
+    return folder.name if folder.name in ("learning", "kafka") else item.path.stem
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: (*SLOWEST_FIRST, group_of(item)).index(group_of(item)))

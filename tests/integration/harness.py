@@ -152,10 +152,9 @@ class Job:
         self._runs.append(Run([self._python, "-m", module, command, self.file, *arguments], self.folder, environment))
         return self._runs[-1]
 
-    def submit(self):
+    def submit(self, program="from streamfit.cli.main import main\n\nmain()\n"):
         """Through spark-submit, where the JVM is the parent."""
-        script = self.folder / "submitted.py"
-        script.write_text("from streamfit.cli.main import main\n\nmain()\n")
+        (script := self.folder / "submitted.py").write_text(program)
         self._runs.append(spark_submit([script, "train", self.file], self.folder, {"spark.master": "local[2]"}))
         return self._runs[-1]
 

@@ -28,6 +28,19 @@ from tests.integration.harness import (
 )
 from tests.support import wait_until
 
+OWN_PROGRAM = """
+import os
+
+import streamfit
+from model import build
+from pyspark.sql import SparkSession
+
+spark = SparkSession.builder.getOrCreate()
+with streamfit.Trainer(spark, build, label="y", checkpoint="checkpoint", metrics_port=0, xla=False) as trainer:
+    trainer.attach(source={"path": os.path.abspath("drops")})
+    trainer.await_termination()
+"""
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -136,7 +149,7 @@ def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing
 
     wait_until(lambda: are_gone(family), timeout=90)
     (job.folder / "hold").unlink()
-    run = job.submit()
+    run = job.submit(OWN_PROGRAM)
     run.wait_for(has_read(job, 100))
     job.run("stop")
     run.finish()
@@ -190,11 +203,14 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_cleanly(tmp_path):
     assert "batch 1:" not in text
 
 
-def test_unusable_input_exits_2_with_the_columns(tmp_path):
+def test_unusable_input_exits_2_with_the_columns_in_a_json_log(tmp_path):
     with Job(tmp_path, model={"label": "late"}) as job:
         drop(job.drops, "a.csv", id_csv(range(5)))
 
-        assert "wanted late; found id, y" in job.run("train", "--until-idle", expect=2)
+        *_, last = map(json.loads, job.run("train", "--until-idle", "--json-logs", expect=2).splitlines())
+
+    assert (last["level"], last["exit_status"]) == ("error", 2)
+    assert "wanted late; found id, y" in last["message"]
 
 
 def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):

@@ -18,7 +18,7 @@ def test_a_large_table_is_committed_in_deltas_that_restore_roll_back_and_keep_tw
             drop(drops, f"{number}.csv", id_csv([0, 1000 * number]), modified=1000 + number)
         return train_backlog(partial(models.tally, 300_000), {"max_files_per_batch": 1}, keep=2, workers=workers)
 
-    monkeypatch.setattr(deltas, "_MOST_DELTAS", 4)
+    monkeypatch.setattr(deltas, "MOST_DELTAS", 4)
     store = store_at(checkpoint)
 
     assert train(range(1, 10), workers=1)["format_version"] == 2

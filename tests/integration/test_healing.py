@@ -58,7 +58,7 @@ def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_traine
     assert are_gone([process for node in first for process in node])
 
     second = node_processes(trainer)
-    second[0][0].suspend()
+    second[0][0].kill()
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_retries_total{cluster}"] == 2)
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_workers_live"] == 2)
     drop(drops, "c.csv", id_csv(range(300, 310)))
@@ -69,24 +69,24 @@ def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_traine
 
 
 def test_a_slow_node_is_left_alone_and_a_frozen_one_is_restarted(make_trainer, gate, tmp_path, drops, checkpoint):
-    trainer = make_trainer(gate.build, stall_timeout="6s")
+    trainer = make_trainer(gate.build, stall_timeout="9s")
     (tmp_path / "slow").touch()
-    drop(drops, "a.csv", id_csv(range(32 * 40)))  # ten seconds of steps
+    drop(drops, "a.csv", id_csv(range(32 * 48)))  # twelve seconds of steps
     trainer.attach(source={"path": drops}, trigger="100ms")
     ((_, program),) = node_processes(trainer)
-    await_rows(trainer, 1280)
+    await_rows(trainer, 1536)
     assert scrape(trainer.metrics_url)["streamfit_retries_total{cluster}"] == 0
 
     (tmp_path / "slow").unlink()
     gate.close()
-    drop(drops, "b.csv", id_csv(range(1280, 1400)))
+    drop(drops, "b.csv", id_csv(range(1536, 1600)))
     gate.await_nodes()
     program.send_signal(signal.SIGSTOP)
     gate.open()
-    await_rows(trainer, 1400)
+    await_rows(trainer, 1600)
 
     assert are_gone([program])
-    assert tallies(checkpoint) == Counter(range(1400))
+    assert tallies(checkpoint) == Counter(range(1600))
 
 
 def test_a_model_that_always_raises_on_step_3_ends_the_run_after_two_tries(train_backlog, drops, checkpoint, caplog):
@@ -104,15 +104,16 @@ def test_a_model_that_always_raises_on_step_3_ends_the_run_after_two_tries(train
     assert not (checkpoint / "commits").exists()
 
 
-def test_a_run_ends_when_its_retries_are_spent(make_trainer, drops):
+def test_a_frozen_supervisor_is_noticed_and_ended_and_a_run_ends_when_its_retries_are_spent(make_trainer, drops):
     trainer = make_trainer(max_retries=0)
     trainer.attach(source={"path": drops})
-    ((_, program),) = node_processes(trainer)
+    ((supervisor, program),) = node_processes(trainer)
 
-    program.kill()
+    supervisor.suspend()
 
     with pytest.raises(streamfit.ClusterError, match=re.escape("(`max_retries`)")):
         trainer.await_termination(timeout=120)
+    wait_until(lambda: are_gone([supervisor, program]))
 
 
 def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_trainer, drops, checkpoint):

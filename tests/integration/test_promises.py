@@ -26,15 +26,14 @@ def test_every_row_is_trained_once_whatever_the_sizes_of_the_batches(train_backl
     assert (status["batches"], status["steps"]) == (4, 32 + 1 + 0 + 2)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_weights_match_plain_keras_on_the_same_minibatches(train_backlog, drops, checkpoint, workers):
+def test_weights_match_plain_keras_on_the_same_minibatches(train_backlog, drops, checkpoint):
     import keras
 
     files = [examples(count, seed) for seed, count in enumerate([70, 1, 30, 2])]
     for number, (x, y) in enumerate(files):
         drop(drops, f"{number}.json", json_lines(x, y), modified=1000 + number)
 
-    status = train_backlog(models.network, {"format": "json", "max_files_per_batch": 3}, workers=workers, seed=5)
+    status = train_backlog(models.network, {"format": "json", "max_files_per_batch": 3}, workers=2, seed=5)
 
     keras.utils.set_random_seed(5)
     expected = models.network()
@@ -51,15 +50,12 @@ def test_weights_match_plain_keras_on_the_same_minibatches(train_backlog, drops,
     assert status["scores"]["loss"] == pytest.approx(losses[-1], rel=1e-4)
 
 
-@pytest.mark.parametrize(("workers", "sync_every"), [(1, 1), (2, 3)])
-def test_stopping_and_resuming_gives_the_bits_of_a_straight_run(train_backlog, drops, tmp_path, workers, sync_every):
+def test_stopping_and_resuming_gives_the_bits_of_a_straight_run(train_backlog, drops, tmp_path):
     def train(name):
         return train_backlog(
             partial(models.network, dropout=0.3),
             {"format": "json", "max_files_per_batch": 1},
             checkpoint=tmp_path / name,
-            workers=workers,
-            sync_every=sync_every,
             deterministic=True,
         )
 

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 
 KINDS = ("model", "training")
 ROWS = "@rows"
-_MOST_DELTAS = 256
-_MOST_BYTES_PER_FULL = 2
+MOST_DELTAS = 256
+MOST_BYTES_PER_FULL = 2
 """Both bound the time to restore."""
 
 
@@ -23,8 +23,8 @@ def next_delta(parts: Mapping[str, Part]) -> int | None:
     """Its number, or None if a full checkpoint is due."""
     full = sum(part.size for name, part in parts.items() if name in KINDS)
     count = len(parts) // len(KINDS) - 1
-    is_short = sum(part.size for part in parts.values()) - full < _MOST_BYTES_PER_FULL * full
-    return count + 1 if is_short and count < _MOST_DELTAS else None
+    is_short = sum(part.size for part in parts.values()) - full < MOST_BYTES_PER_FULL * full
+    return count + 1 if is_short and count < MOST_DELTAS else None
 
 
 def delta_name(kind: str, number: int) -> str:

@@ -204,7 +204,8 @@ class Service:
         if (timeout := self._settings.cluster.feed_timeout) is None:
             return
         lag = self._state.lag
-        allowance = self.feed.trigger + _PICK_UP_SECONDS if lag and lag.pending else 0
+        may_be_waiting = lag.pending if lag else self._monitor is not None
+        allowance = self.feed.trigger + _PICK_UP_SECONDS if may_be_waiting else 0
         if time.monotonic() - self._state.last_data > timeout + allowance:
             raise FeedTimeout(
                 f"No data came for {spell_duration(timeout)} (`feed_timeout`). Everything before is committed."

@@ -22,6 +22,12 @@ from streamfit_connectors.spark.logs import QueryLog
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
+_MANAGER_KEY = "spark.sql.streaming.checkpointFileManagerClass"
+_MANAGERS = [
+    f"org.apache.spark.sql.execution.streaming.{package}FileSystemBasedCheckpointFileManager"
+    for package in ("", "checkpointing.")  # it moved in Spark 4.1
+]
+
 
 @dataclass(frozen=True)
 class Attachment:
@@ -51,12 +57,28 @@ def choose_feed(spark: SparkSession, attached: Attachment, root: Folder, generat
     elif isinstance(source, KafkaSource):
         from streamfit.driver.feeds.topics import read_topics
 
-        reading = read_topics(spark, source, decoding, log)
+        reading = read_topics(_with_quick_logs(spark, root), source, decoding, log)
     elif isinstance(source, DirectorySource):
-        reading = read_drops(spark, source, open_directory(spark, source.path, root), decoding, log)
+        reading = read_drops(
+            _with_quick_logs(spark, root), source, open_directory(spark, source.path, root), decoding, log
+        )
     else:
         raise ConfigError("attach needs a stream, or a `source` with a path or with Kafka's servers.")
     return StructuredFeed(reading, root, log, source.trigger, attached.until_idle)
+
+
+def _with_quick_logs(spark: SparkSession, root: Folder) -> SparkSession:
+    """On a local disk, Spark's usual way to write a log starts several processes for each entry.
+
+    The other one also checks the name and then renames, so it is as atomic there. The user's session is left as it is.
+    """
+    if root.local_path("") is None or spark.conf.get(_MANAGER_KEY, None):
+        return spark
+    session = type(spark)(spark.sparkContext, spark._jsparkSession.cloneSession())
+    loader = spark._jsparkSession.sharedState().jarClassLoader()
+    for name in (name for name in _MANAGERS if loader.getResource(f"{name.replace('.', '/')}.class")):
+        session.conf.set(_MANAGER_KEY, name)
+    return session
 
 
 def _dstream_feed(spark: SparkSession, attached: Attachment, decoding: Decoding, root: Folder, generation: int) -> Feed:
