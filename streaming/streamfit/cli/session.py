@@ -76,7 +76,7 @@ def spark_session(conf: Mapping[str, str], verbose: bool) -> Iterator[SparkSessi
             # What spark-submit was told beats the job file.
             told = dict(SparkConf().getAll()) if _is_submitted() else {}
             told = {key: told[key] for key in conf.keys() & told.keys() if told[key] != "local[*]"}
-            spark = SparkSession.builder.config(map=dict(conf) | told).getOrCreate()
+            spark = SparkSession.builder.config(map={**conf, **told}).getOrCreate()
         except Exception as error:
             raise ClusterError(f"Spark did not start: {_reason(error, output)}") from None
         finished = threading.Event()
