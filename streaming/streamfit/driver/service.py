@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -19,8 +17,8 @@ from streamfit.checkpoints.writer import Writer
 from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
+from streamfit.driver.destinations import open_publishing, require_usable_root
 from streamfit.driver.feeds.choice import Attachment, choose_feed
-from streamfit.driver.feeds.holdout import holdout_plan
 from streamfit.driver.halt import Halt, Halted
 from streamfit.driver.microbatch import MicroBatches
 from streamfit.driver.monitor import Monitor
@@ -28,14 +26,10 @@ from streamfit.driver.state import ServiceState
 from streamfit.driver.workers import Workers
 from streamfit.errors import CheckpointError, ClusterError, ConfigError, FeedTimeout, StreamfitError
 from streamfit.publishing.publisher import Publisher
-from streamfit.publishing.versions import Versions
-from streamfit_connectors.filesystems.contract import Folder
-from streamfit_connectors.filesystems.locations import open_folder
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-log = logging.getLogger("streamfit")
 GRACE_SECONDS = 15.0
 """How long a stop waits for the batch in hand. Past that it is left for the next run."""
 _TICK_SECONDS = 0.1
@@ -80,11 +74,11 @@ class Service:
 
     def _open(self, attached: Attachment, metrics_address: str) -> None:
         """The epoch comes last, so that a faulty second launch leaves a running service alone."""
-        self._require_writable()
+        require_usable_root(self._store.root)
         head, parts = self._store.latest()
         self._state.head = head
         self.feed = choose_feed(self._spark, attached, self._store.root, head.position.generation)
-        open_publisher = self._prepare_publishing(attached)
+        versions, holdout = open_publishing(self._spark, self._settings.publish, attached)
         self.workers.restore(head, parts)
         self._writer = Writer(self._store, self._settings.checkpoint)
         try:
@@ -96,7 +90,12 @@ class Service:
             self._batches = MicroBatches(
                 self._spark.sparkContext, self._settings, self.workers, self._writer, self._state, self.halt
             )
-            self._publisher = open_publisher()
+            if versions:
+                score = partial(self._batches.score, holdout) if holdout else None
+                self._publisher = Publisher(
+                    versions, self._writer, self._builder, self._settings, self._state, self.halt, score
+                )
+                self._publisher.make_up_for_rollback()
             self._state.phase = "waiting"
             self._state.last_data = self._state.inspected = time.monotonic()
             self.feed.start(self._batches.offer)
@@ -107,32 +106,6 @@ class Service:
             self._monitor = Monitor(self.feed.gauge, self._state)
             self._monitor.start()
         threading.Thread(target=self._watch, name="streamfit-service", daemon=True).start()
-
-    def _prepare_publishing(self, attached: Attachment) -> Callable[[], Publisher | None]:
-        """Checks its paths now. The rest must wait for the epoch."""
-        if not (settings := self._settings.publish):
-            return lambda: None
-        versions = Versions(open_folder(settings.path, self._spark.sparkContext))
-        require_writable(versions.folder, "publish")
-        plan = settings.holdout and holdout_plan(self._spark, settings.holdout, attached)
-
-        def open_publisher() -> Publisher:
-            score = partial(self._batches.score, plan) if plan else None
-            publisher = Publisher(versions, self._writer, self._builder, self._settings, self._state, self.halt, score)
-            publisher.make_up_for_rollback()
-            return publisher
-
-        return open_publisher
-
-    def _require_writable(self) -> None:
-        root = self._store.root
-        require_writable(root, "checkpoint")
-        if not root.renames_atomically:
-            log.warning(
-                "%s has no atomic rename. Commits there survive a crash, but nothing can stop two drivers from "
-                "both committing, so never run two.",
-                root.uri,
-            )
 
     def _watch(self) -> None:
         """Calls nothing that could block, as a frozen JVM would hold it for ever."""
@@ -277,17 +250,6 @@ class Service:
         _within(5, lambda: signals.mark_ended(self._store, self._writer.epoch))
         self._state.phase = "stopped"
         self.ended.set()
-
-
-def require_writable(folder: Folder, purpose: str) -> None:
-    probe = f".probe-{uuid.uuid4().hex}"
-    try:
-        folder.create(probe, b"")
-        folder.delete(probe)
-    except OSError as error:
-        if isinstance(error, PermissionError) or folder.local_path(""):
-            raise ConfigError(f"The {purpose} path {folder.uri} cannot be written: {error}") from None
-        raise
 
 
 def _within(seconds: float, action: Callable[[], None]) -> None:

@@ -16,12 +16,12 @@ from streamfit.checkpoints.store import Store
 from streamfit.config.job import Job
 from streamfit.config.sources import KafkaSource
 from streamfit.driver import accounts
+from streamfit.driver.destinations import require_writable
 from streamfit.driver.feeds.batch import Offer
 from streamfit.driver.feeds.choice import Attachment, choose_feed
 from streamfit.driver.feeds.drops import files_at
 from streamfit.driver.halt import Halt
 from streamfit.driver.jobs import cancellable
-from streamfit.driver.service import require_writable
 from streamfit.driver.slots import await_slots, count_slots
 from streamfit.driver.stager import Stager
 from streamfit.driver.workers import Workers
