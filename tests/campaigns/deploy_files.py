@@ -42,7 +42,7 @@ def main():
                 kubernetes_validate.validate(document, kubernetes_validate.latest_version(), strict=True)
             print(f"{document['kind']} fits its schema")
     if absent := [name for name, *_ in TOOLS if not shutil.which(name)]:
-        sys.exit(f"Install {', '.join(absent)}. Debian or conda-forge has each.")
+        sys.exit(f"Install {', '.join(absent)}, and put them on the path.")
     for command in TOOLS:
         subprocess.run(command, cwd=DEPLOY, check=True)
         print(f"{command[0]} has no complaint")

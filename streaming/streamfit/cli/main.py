@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -195,6 +196,8 @@ def tfspark_zip(out: Annotated[Path, typer.Argument(metavar="OUT.zip", show_defa
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name must not end a run whose locale is ASCII
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="streamfit")
     except StreamfitError as error:

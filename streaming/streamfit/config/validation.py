@@ -54,6 +54,8 @@ def _either(messages: list[str]) -> str:
     """A finding about one entry shows that the value has the right form, so the other forms are beside the point."""
     if entries := [message for message in messages if message.startswith("entry ")]:
         return entries[0]
+    if "should not be empty" in messages:
+        return "should not be empty"
     return ", or ".join(dict.fromkeys(messages)).replace(", or should be ", " or ")
 
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.errors import ConfigError, InputError
-from streamfit_connectors.records.contract import Column
+from streamfit_connectors.records.contract import Column, Reject
 from streamfit_connectors.records.files import data_format
 from streamfit_connectors.records.formats import FormatOptions, make_format
 from streamfit_connectors.records.names import find_column, listing
@@ -74,7 +74,7 @@ def write_job(sample: Path, label: str, folder: Path) -> list[str]:
     """Returns remarks for the user."""
     if taken := [name for name in ("job.toml", "model.py", "drops") if (folder / name).exists()]:
         raise ConfigError(f"{folder / taken[0]} exists. Name another directory with --into.")
-    form, columns, rows = _read(sample)
+    form, columns, rows, rejects = _read(sample)
     names = [column.name for column in columns]
     if (found := find_column(label, names)) is None:
         raise InputError(f"{sample} has no column {label!r}. Found: {listing(names)}. A CSV sample needs a header.")
@@ -91,10 +91,12 @@ def write_job(sample: Path, label: str, folder: Path) -> list[str]:
     except OSError as error:
         raise ConfigError(f"{folder} cannot be written: {error.strerror}.") from None
     remarks = [f"The model predicts {found!r} {task}, from {listing([*features.numbers, *features.words])}."]
+    if rejects:
+        remarks.append(f"Records that could not be read: {sum(each.count for each in rejects):,}. {rejects[0].reason}.")
     return remarks + ([f"It leaves out {listing(features.left_out)}."] if features.left_out else [])
 
 
-def _read(sample: Path) -> tuple[str, list[Column], pa.Table]:
+def _read(sample: Path) -> tuple[str, list[Column], pa.Table, list[Reject]]:
     try:
         with sample.open("rb") as file:
             suffixes = {
@@ -113,21 +115,21 @@ def _read(sample: Path) -> tuple[str, list[Column], pa.Table]:
             )
             decoder = make_format(FormatOptions.model_validate({"format": form}))
             columns = decoder.infer_file(file, sample.name)
-            batches, reasons = [], []
+            batches, rejects = [], list[Reject]()
             for run in decoder.read_file(
                 file, sample.name, columns or [Column("?", "string")], (0, sample.stat().st_size)
             ):
                 batches.append(run.rows)
-                reasons += [reject.reason for reject in run.rejects[:1]]
+                rejects += run.rejects
                 if sum(map(len, batches)) >= _SAMPLE_ROWS:
                     break
     except OSError as error:
         raise ConfigError(f"{sample} cannot be read: {error.strerror}.") from None
     if not columns or not sum(map(len, batches)):
         raise InputError(
-            f"No record of {sample} can be read as {form}" + "".join(f": {each}" for each in reasons[:1]) + "."
+            f"No record of {sample} can be read as {form}" + "".join(f": {each.reason}" for each in rejects[:1]) + "."
         )
-    return form, columns, pa.Table.from_batches(batches)
+    return form, columns, pa.Table.from_batches(batches), rejects
 
 
 def _task(label: Column, values: pa.ChunkedArray) -> tuple[str, str, str, list[str]]:
