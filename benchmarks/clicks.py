@@ -48,12 +48,14 @@ def events(count: int, seed: int = 0) -> list[bytes]:
 
 
 def by_hand(spark: SparkSession, kafka: Kafka, topic: str, folder: Path, batches: int) -> list[float]:
+    import tensorflow as tf
+
     model, ends = build(), queue.SimpleQueue[float]()
 
     def on_batch(frame: DataFrame, _: int) -> None:
         rows = frame.toPandas()
-        inputs = {name: rows[[name]].to_numpy() for name in (*NUMBERS, *IDS)}
-        model.fit(inputs, rows.clicked.to_numpy(), batch_size=256, shuffle=False, verbose=0)
+        inputs = {name: tf.constant(rows[[name]].to_numpy()) for name in (*NUMBERS, *IDS)}
+        model.fit(tf.data.Dataset.from_tensor_slices((inputs, rows.clicked)).batch(256).prefetch(1), verbose=0)
         model.save(folder / "model.keras")
         ends.put(time.perf_counter())
 

@@ -7,6 +7,7 @@ import json
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from streamfit.checkpoints.cleaning import Cleaner, written_up_to
@@ -78,10 +79,12 @@ class Writer:
 
     def _write_parts(self, stem: str, parts: Mapping[str, bytes]) -> dict[str, Part]:
         written = {}
-        for name, data in parts.items():
-            file = f"parts/{stem}-{name}.safetensors"
-            self._root.create(file, data)
-            written[name] = Part(file=file, size=len(data), sha256=hashlib.sha256(data).hexdigest())
+        with ThreadPoolExecutor(1) as beside:  # hashing takes about as long as writing
+            digests = {name: beside.submit(hashlib.sha256, data) for name, data in parts.items()}
+            for name, data in parts.items():
+                file = f"parts/{stem}-{name}.safetensors"
+                self._root.create(file, data)
+                written[name] = Part(file=file, size=len(data), sha256=digests[name].result().hexdigest())
         return written
 
     def _write_rejects(self, stem: str, rejects: Sequence[Any]) -> str:

@@ -35,16 +35,18 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: S
     def total() -> Any:
         return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=True)
 
+    kind = None if share is None else reduction(model)
+    mass = _mass(kind, predicted, weight) if kind else None
     if share is None:
         reported = total()
         loss = Loss(tf.reduce_sum(reported), None)
-    elif (kind := reduction(model)) == "sum":
+    elif kind == "sum":
         with _weight_penalties(model, share.leads):
             objective = tf.reduce_sum(total())
         with _weight_penalties(model, None):  # Keras averages activity penalties over the rows
             objective += sum(_times(share.fraction - 1, tf.reduce_sum(each)) for each in model.losses)
         loss, reported = Loss(objective, None), _times(1 / share.fraction, objective)
-    elif (mass := _mass(kind, predicted, weight)) is not None:
+    elif mass is not None:
         reported = total()
         _refuse_activity_penalties(model)
         mass *= share.fraction / tf.cast(rows, tf.float32)
@@ -70,7 +72,8 @@ def _reductions(model: keras.Model) -> set[str]:
 
 def reduction(model: keras.Model) -> str:
     """ "mean", "sum" or "weighted". A loss that the model computes itself counts as a mean."""
-    if len(kinds := _reductions(model)) > 1:
+    kinds = _reductions(model)
+    if len(kinds) > 1:
         raise ConfigError(
             "The model's losses have different reductions, so several workers cannot combine their "
             "gradients. Give them one reduction, or set workers = 1 or sync_every > 1."

@@ -120,8 +120,8 @@ class Steps:
             raise ValueError("The loss depends on none of the model's trainable weights.")
         rest = []
         for index, gradient in gradients.items():
-            if table := self._tables.get(id(self._weights[index])):
-                table.apply(gradient)
+            if id(self._weights[index]) in self._tables:
+                self._tables[id(self._weights[index])].apply(gradient)
             else:
                 rest.append((gradient, self._weights[index]))
         if rest:
