@@ -55,7 +55,9 @@ def by_hand(spark: SparkSession, kafka: Kafka, topic: str, folder: Path, batches
     def on_batch(frame: DataFrame, _: int) -> None:
         rows = frame.toPandas()
         inputs = {name: tf.constant(rows[[name]].to_numpy()) for name in (*NUMBERS, *IDS)}
-        model.fit(tf.data.Dataset.from_tensor_slices((inputs, rows.clicked)).batch(256).prefetch(1), verbose=0)
+        model.fit(
+            tf.data.Dataset.from_tensor_slices((inputs, rows.clicked)).batch(256).prefetch(1), shuffle=False, verbose=0
+        )
         model.save(folder / "model.keras")
         ends.put(time.perf_counter())
 
