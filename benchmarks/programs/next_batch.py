@@ -1,9 +1,8 @@
 """Times `next_batch` over cached rows of 784 integers. It runs unchanged on TensorFlowOnSpark and on streamfit."""
 
-import json
 import sys
-import time
 
+from epochs import time_epochs
 from pyspark import SparkContext
 from tensorflowonspark import TFCluster, TFNode
 
@@ -19,10 +18,4 @@ if __name__ == "__main__":
     rows = sc.textFile(sys.argv[1], 2).map(lambda line: list(map(int, line.split(",")[1:]))).cache()
     rows.count()
     cluster = TFCluster.run(sc, drain, {}, 2, 0, input_mode=TFCluster.InputMode.SPARK)
-    seconds = []
-    for _ in range(int(sys.argv[2]) + 1):
-        started = time.perf_counter()
-        cluster.train(rows, 1)
-        seconds.append(time.perf_counter() - started)
-    cluster.shutdown()
-    print("Seconds:", json.dumps(seconds[1:]), flush=True)
+    time_epochs(cluster, rows, rounds=int(sys.argv[2]))

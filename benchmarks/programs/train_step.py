@@ -1,9 +1,8 @@
 """Feeds a CSV file to a traced train step, as a TensorFlowOnSpark user would. It saves no checkpoint."""
 
-import json
 import sys
-import time
 
+from epochs import time_epochs
 from pyspark import SparkContext
 from tensorflowonspark import TFCluster, TFNode
 
@@ -33,10 +32,4 @@ if __name__ == "__main__":
     sc = SparkContext.getOrCreate()
     rows = sc.textFile(sys.argv[1]).map(parse).coalesce(1)  # each partition ends with a wait of up to a second
     cluster = TFCluster.run(sc, train, {}, 1, 0, input_mode=TFCluster.InputMode.SPARK)
-    seconds = []
-    for _ in range(int(sys.argv[2]) + 1):
-        started = time.perf_counter()
-        cluster.train(rows, 1)
-        seconds.append(time.perf_counter() - started)
-    cluster.shutdown()
-    print("Seconds:", json.dumps(seconds[1:]), flush=True)
+    time_epochs(cluster, rows, rounds=int(sys.argv[2]))

@@ -43,7 +43,8 @@ def test_uneven_partitions_give_every_worker_the_same_steps_and_every_row_once_a
     uneven = sc.parallelize([range(1000), range(1000, 1007), range(0), range(1007, 1010)], 4).flatMap(list)
     cluster = start(record, tmp_path, nodes=3)
 
-    cluster.train(uneven, 2)
+    cluster.train(uneven, 1)
+    cluster.train(uneven.cache(), 1)  # now Spark holds the rows pickled
     cluster.shutdown()
 
     workers = recorded(tmp_path)

@@ -9,6 +9,7 @@ import pytest
 from streamfit.tfos import TFManager, TFNode
 from streamfit.tfos.marker import EndPartition
 from streamfit.tfos.node.receiving import Receiver
+from streamfit.tfos.tasks.chunks import chunks_of, count_rows, pieces_of
 from streamfit.wire import unsealed
 
 
@@ -96,3 +97,13 @@ def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
 )
 def test_paths_are_made_absolute(default, path, expected):
     assert TFNode.hdfs_path(SimpleNamespace(defaultFS=default, working_dir="/work dir"), path) == expected
+
+
+@pytest.mark.parametrize(("count", "workers"), [(0, 2), (1, 3), (130, 2), (30_001, 3)])
+def test_chunks_keep_every_row_and_their_shares_differ_by_one_at_most(count, workers):
+    chunks = list(chunks_of(pieces_of(range(count)), workers))
+
+    pieces = [piece for chunk in chunks for share in chunk for piece in share]
+    assert [row for _, data in pieces for row in pickle.loads(data)] == list(range(count))
+    for sizes in ([count_rows(share) for share in chunk] for chunk in chunks):
+        assert sizes == [len(range(rank, sum(sizes), workers)) for rank in range(workers)]

@@ -11,6 +11,9 @@ from datetime import datetime
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from pyspark import RDD
+from pyspark.serializers import AutoBatchedSerializer, BatchedSerializer, CPickleSerializer, NoOpSerializer
+
 from streamfit.driver.jobs import cancellable, spark_message
 from streamfit.errors import ClusterError, StreamfitError
 from streamfit.tfos.driver.metrics import FeedMetrics
@@ -20,7 +23,6 @@ from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
-    from pyspark import RDD
     from pyspark.sql import DataFrame
 
 _live: dict[str, Feeds] = {}
@@ -51,7 +53,7 @@ class Feeds:
             try:
                 with cancellable(rdd.context, "feed the workers", lambda: bool(nodes.failure or self._nobody_reads())):
                     if rdd.getNumPartitions() and not self._nobody_reads():
-                        rdd.foreachPartition(self.feeder().train)
+                        self._run_job(rdd)
             except ClusterError:
                 # A task's complaint can arrive before its cause.
                 if not nodes.wait(self._nobody_reads, 3):
@@ -103,6 +105,17 @@ class Feeds:
         _live.pop(self._name, None)
         self._stop(None, gracefully=False)
         self._scratch.close()
+
+    def _run_job(self, rdd: RDD[Any]) -> None:
+        form: Any = rdd._jrdd_deserializer
+        is_stored = type(rdd) is RDD or rdd.is_cached  # otherwise its rows are made in the feeding task itself
+        is_pickled = type(form) in (BatchedSerializer, AutoBatchedSerializer) and isinstance(
+            form.serializer, CPickleSerializer
+        )
+        if is_stored and is_pickled:
+            RDD(rdd._jrdd, rdd.context, NoOpSerializer()).foreachPartition(self.feeder().train_pickled)
+        else:
+            rdd.foreachPartition(self.feeder().train)
 
     def _nobody_reads(self) -> bool:
         return all(each.report.get("closed") for each in self._nodes.workers)

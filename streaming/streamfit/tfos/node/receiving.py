@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from streamfit.tfos.node.inbox import Inbox, Results
+from streamfit.tfos.tasks.chunks import Piece
 from streamfit.wire import sealed
 
 _REMEMBERED = 20_000
-Piece = tuple[int, bytes]
-"""A number of rows, and their list, pickled."""
 
 
 class _Recent(OrderedDict[str, Any]):

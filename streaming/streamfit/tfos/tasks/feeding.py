@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import pickle
 import time
 import uuid
@@ -12,17 +11,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pyarrow import flight
-from pyspark import cloudpickle
 
 from streamfit.errors import ClusterError
 from streamfit.tasks.frames import partition_number
-from streamfit.tfos.node.receiving import Piece
+from streamfit.tfos.tasks.chunks import Piece, chunks_of, count_rows, pieces_of
 from streamfit.wire import Client, Peer, WireError, unsealed
 
-_CHUNK_BYTES = 2 << 20
-_CHUNK_PIECES = 32
-_PIECE_BYTES = 64 << 10
-_PIECE_ROWS = 128
 _CALL_SECONDS = 30.0
 _WAIT_SECONDS = 0.5
 
@@ -35,22 +29,29 @@ class Feeder:
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def train(self, rows: Iterable[Any]) -> None:
-        """Rows go round the workers across all partitions, so their shares differ by one at most."""
+        self._deal(pieces_of(rows))
+
+    def train_pickled(self, batches: Iterable[bytes]) -> None:
+        """For rows that Spark holds as pickled lists, which then need not be pickled again."""
+        self._deal((len(pickle.loads(batch)), batch) for batch in batches)
+
+    def _deal(self, pieces: Iterable[Piece]) -> None:
+        """Spare rows go round the workers across all partitions, so their shares differ by one at most."""
         source = f"{self.name} {partition_number()}"
         with ExitStack() as stack:
             lead, *_ = reading = [stack.enter_context(closing(_Worker(each, self.timeout))) for each in self.workers]
-            for number, chunk in enumerate(_chunks(rows, len(self.workers))):
+            for number, chunk in enumerate(chunks_of(pieces, len(self.workers))):
                 # Waiting in mid-chunk could starve a worker that the full one waits for in an all-reduce.
                 for worker in reading:
                     while not worker.has_room:
                         worker.note(worker.call("room", wait=_WAIT_SECONDS))
                 if not (reading := [worker for worker in reading if not worker.is_closed]):
                     return
-                count = sum(map(_count, chunk))
+                count = sum(map(count_rows, chunk))
                 start = lead.call("place", source=source, number=number, count=count) if len(chunk) > 1 else 0
                 for turn, worker in enumerate(reading if start is not None else ()):
-                    stripes = chunk[(turn - start) % len(reading) :: len(reading)]
-                    worker.put(source, number, [piece for stripe in stripes for piece in stripe])
+                    shares = chunk[(turn - start) % len(reading) :: len(reading)]
+                    worker.put(source, number, [piece for share in shares for piece in share])
 
     def inference(self, rows: Iterable[Any]) -> Iterator[Any]:
         """One worker answers a whole partition, in order."""
@@ -72,9 +73,9 @@ class Feeder:
 
             asked = {"source": source}
             try:
-                for number, (pieces,) in enumerate(_chunks(rows, 1)):
+                for number, (pieces,) in enumerate(chunks_of(pieces_of(rows), 1)):
                     worker.put(source, number, pieces, answered=True)
-                    sent += _count(pieces)
+                    sent += count_rows(pieces)
                     yield from collect(0)
                     while not worker.has_room:
                         yield from collect(_WAIT_SECONDS)
@@ -84,34 +85,6 @@ class Feeder:
             while received < sent:
                 yield from collect(_WAIT_SECONDS)
             collect(0)  # lets the node forget the last results
-
-
-def _chunks(rows: Iterable[Any], workers: int) -> Iterator[list[list[Piece]]]:
-    """Each has a stripe of every `workers`-th row for each worker.
-
-    Their ends depend on the rows alone, so that a task that runs again sends the same ones. Rows are pickled a few at
-    a time, which keeps them in the processor's cache and away from the garbage collector, here and on the node.
-    """
-    remaining = iter(rows)
-    for first in remaining:
-        size = min(_PIECE_BYTES // len(_pickled(first)) + 1, _PIECE_ROWS) * workers
-        stripes: list[list[Piece]] = [[] for _ in range(workers)]
-        taken, weight = [first, *itertools.islice(remaining, size - 1)], 0
-        while taken:
-            for index, stripe in enumerate(stripes[: len(taken)]):
-                stripe.append((len(share := taken[index::workers]), _pickled(share)))
-                weight += len(stripe[-1][1])
-            is_full = weight >= _CHUNK_BYTES * workers or len(stripes[0]) >= _CHUNK_PIECES
-            taken = [] if is_full else list(itertools.islice(remaining, size))
-        yield stripes
-
-
-def _count(pieces: list[Piece]) -> int:
-    return sum(count for count, _ in pieces)
-
-
-def _pickled(rows: Any) -> bytes:
-    return cloudpickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
 
 
 class _Worker:
