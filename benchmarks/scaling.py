@@ -32,14 +32,18 @@ def heavy() -> Any:
 
 
 def two_workers(spark: SparkSession, folder: Path, rounds: int) -> None:
-    file, sides = write_images(folder / "few.parquet", rows := 4096), {}
-    with ExitStack() as stack:
-        for name, workers in (("2 workers", 2), ("1 worker", 1)):
-            settings = {"label": "label", "batch_size": 128, "workers": workers, "threads": 1, "sync_every": 16}
-            feed = stack.enter_context(with_streamfit(spark, folder / name, heavy, SOURCE, xla=False, **settings))
-            sides[name] = partial(feed, [file])
-        seconds = time_in_turn(sides, rounds)
-    report_rates("Two one-thread workers, on a model that is bound by compute", rows, seconds, {"1 worker": 1.7})
+    for title, build, rows, sync_every, aims in (
+        ("Two workers on a heavy CNN, with one thread each and `sync_every = 16`", heavy, 4096, 16, {"1 worker": 1.7}),
+        ("Two workers on the dense network, with an all-reduce at each step", models.fashion, 30_000, 1, {}),
+    ):
+        file, sides = write_images(folder / f"for {rows}.parquet", rows), {}
+        settings = {"label": "label", "batch_size": 128, "threads": 1, "sync_every": sync_every, "xla": False}
+        with ExitStack() as stack:
+            for name, workers in (("2 workers", 2), ("1 worker", 1)):
+                job = with_streamfit(spark, folder / f"{name} {rows}", build, SOURCE, workers=workers, **settings)
+                sides[name] = partial(stack.enter_context(job), [file])
+            seconds = time_in_turn(sides, rounds)
+        report_rates(title, rows, seconds, aims)
 
 
 def ten_times_the_rows(spark: SparkSession, folder: Path, rounds: int) -> None:
