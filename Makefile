@@ -8,18 +8,22 @@ PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
 JAVA := $(if $(JAVA_HOME),$(JAVA_HOME)/bin/java,java)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 # Modules are compiled on first use instead, which makes TensorFlow's later imports three times as fast.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test check lint bench chaos soak large-file dashboard deploy-check constraints java clean
+.PHONY: demo test test-long check lint bench chaos soak large-file dashboard deploy-check constraints java clean
 .DEFAULT_GOAL := demo
 
 demo: $(VENV)/installed | java
 	@$(BIN)/streamfit demo
 
 test: $(VENV)/dev-installed $(SPARK35)/installed | java
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(PYTEST_FLAGS)
+	$(PYTEST) -m 'not long' $(PYTEST_FLAGS)
+
+test-long: $(VENV)/dev-installed | java
+	$(PYTEST) -m long $(PYTEST_FLAGS)
 
 check: lint
 	$(BIN)/pytest -q tests/unit

@@ -21,7 +21,7 @@ from streamfit_connectors.spark.installation import spark_home
 from tests.support import wait_until
 
 REPOSITORY = Path(__file__).parents[2]
-LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 
 def drop(folder, name, content, modified=None):

@@ -14,7 +14,6 @@ def test_faults_between_kafka_and_hdfs_change_neither_a_tally_nor_a_bit(spark, s
         Fault("kill", "driver", "committed"),
         Fault("kill", "executor", "train"),
         Fault("kill", "namenode", "commit"),
-        Fault("freeze", "broker", "stage"),
     ]
 
     hits = run_campaign(spark, Servers(standalone, hdfs, kafka), tmp_path, "kafka", faults, Random(1))

@@ -72,6 +72,7 @@ def test_one_pass_over_fashion_mnist_on_two_gpu_executors_exports_a_good_model(s
     assert np.mean(np.argmax(scores, axis=1) == labels) >= 0.80
 
 
+@pytest.mark.long
 def test_three_workers_are_refused_where_there_are_two_gpus(standalone, tmp_path):
     sections = {"cluster": {"workers": 3, "start_timeout": "10s"}, "spark": standalone.conf(3, **ONE_GPU_EACH)}
     with Job(tmp_path, **sections) as job:

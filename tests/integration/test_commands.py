@@ -139,6 +139,7 @@ def test_a_driver_that_wakes_after_another_has_taken_over_exits_4(job):
     assert tallies(job.checkpoint) == Counter(range(80))
 
 
+@pytest.mark.long
 def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing(job):
     run = job.submit()
     hold_in_mid_batch(job, run, "a.csv", range(100))
@@ -156,6 +157,7 @@ def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing
     assert tallies(job.checkpoint) == Counter(range(100))
 
 
+@pytest.mark.long
 def test_a_dstream_job_recovers_through_sparks_checkpoint_and_repeats_nothing(tmp_path):
     with Job(tmp_path, source={"kind": "dstream", "trigger": "500ms"}) as job:
         run = job.start()
@@ -213,6 +215,7 @@ def test_unusable_input_exits_2_with_the_columns_in_a_json_log(tmp_path):
     assert "wanted late; found id, y" in last["message"]
 
 
+@pytest.mark.long
 def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
     output = Run([sys.executable, "-m", "streamfit", "demo"], tmp_path).finish()
 
@@ -221,6 +224,7 @@ def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
     assert {"job.toml", "model.py", "late.keras"} <= {each.name for each in (tmp_path / "streamfit-demo").iterdir()}
 
 
+@pytest.mark.long
 def test_a_frozen_jvm_ends_the_run_instead_of_hanging_it(tmp_path):
     with Job(tmp_path, cluster={"stall_timeout": "2s"}) as job:
         run = job.start()

@@ -5,11 +5,14 @@ import json
 import sys
 from importlib.resources import files
 
+import pytest
+
 from streamfit.config.job import load_job
 from streamfit.launching.checks import Checks
 from tests.integration.harness import LIGHT_JVM, REPOSITORY, Job, Run, drop, id_csv, store_at
 
 
+@pytest.mark.long
 def test_init_writes_a_job_that_is_submitted_to_a_standalone_cluster_and_learns(standalone, tmp_path):
     def streamfit(*arguments):
         environment = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "SPARK_LOCAL_IP": "127.0.0.1"}

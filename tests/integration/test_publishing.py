@@ -140,6 +140,7 @@ def test_a_holdout_that_is_not_there_is_refused_at_the_start(train_backlog, tmp_
         train_backlog(publish=tmp_path / "served", publish_metric="loss", publish_holdout=tmp_path / "typo")
 
 
+@pytest.mark.long
 def test_the_commands_publish_a_rollback_and_score_files_that_have_no_label(tmp_path):
     (tmp_path / "prepare.py").write_text(
         "def prepare(frame):\n    return frame.withColumns({'id': frame.number * 2, 'y': frame.delay > 0})\n"

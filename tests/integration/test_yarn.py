@@ -33,6 +33,7 @@ def driver_in(yarn):
                 return process
 
 
+@pytest.mark.long
 def test_a_submitted_job_whose_driver_is_killed_goes_on_in_the_next_attempt(spark, yarn, hdfs, tmp_path):
     name = f"/{uuid.uuid4().hex}"
     home, root = (open_folder(hdfs.uri + path, spark.sparkContext) for path in (name, f"{name}/checkpoint"))
@@ -62,6 +63,7 @@ def test_a_submitted_job_whose_driver_is_killed_goes_on_in_the_next_attempt(spar
     assert tallies(store) == Counter(range(150))
 
 
+@pytest.mark.long
 def test_an_unedited_tensorflowonspark_program_runs_with_the_archive(yarn, tmp_path):
     write_alias(tmp_path / "tfspark.zip")
     command = ["--py-files", "tfspark.zip", REPOSITORY / "tests" / "integration" / "tfos" / "squares.py"]

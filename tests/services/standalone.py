@@ -16,7 +16,7 @@ from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LOOPBACK, accepts_connections, free_ports
 from tests.support import wait_until
 
-_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
+_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 
 class Standalone:

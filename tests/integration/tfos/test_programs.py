@@ -98,6 +98,7 @@ def test_synchronous_training_from_zipped_csv_rdds(spark, trained, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["tfrecords", "tensorflow"])
+@pytest.mark.long
 def test_the_same_model_from_tfrecords_fed_by_spark_or_read_by_tf_keras(
     spark, application, home, data, tmp_path, source
 ):
@@ -147,6 +148,7 @@ def test_streaming_inference_saves_text_files_until_it_is_stopped_from_outside(a
     assert np.mean([label == guess for label, guess in written()]) > 0.7
 
 
+@pytest.mark.long
 def test_an_estimator_recovers_a_linear_function_and_its_model_applies_it(application, home):
     output = application.start(EXAMPLES / "linear_pipeline.py", export_dir=f"{home.uri}/linear").finish()
 
