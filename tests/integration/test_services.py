@@ -75,7 +75,7 @@ def test_a_signal_while_starting_leaves_no_process(launch, number):
 def test_an_unknown_server_is_refused():
     done = subprocess.run([*COMMAND, "zookeeper"], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 2
-    assert "name kafka, hdfs or both" in done.stderr
+    assert "name any of kafka, hdfs and yarn" in done.stderr
 
 
 def test_a_server_that_cannot_start_shows_its_log(tmp_path):
