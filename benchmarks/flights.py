@@ -20,7 +20,7 @@ BLOCK = 256
 FEATURES = (*demo.WORDS, *demo.HOURS)
 OURS = [
     {"rate": rate, "fast_rate": fast_rate, "fading": fading}
-    for rate, fast_rate, fading in itertools.product((0.5, 1, 2), (2, 4, 8, 16), (0.1, 0.25))
+    for rate, fast_rate, fading in itertools.product((0.5, 1.0, 2.0), (2, 4, 8, 16), (0.1, 0.25))
 ]
 THEIRS = [
     f"{updates} -l {rate * scale:g} {extra}".strip()
@@ -112,7 +112,7 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
     }
     plot(flights, sides)
     sides["The demo's model with January's best settings"] = with_keras(flights, ours)
-    sides["The same without its fast weights, at a rate of 2"] = with_keras(flights, {"rate": 2, "fast_rate": 0})
+    sides["The same without its fast weights, at a rate of 2"] = with_keras(flights, {"rate": 2.0, "fast_rate": 0})
     sides["Vowpal Wabbit, `--sgd --power_t 0 -l 0.01`"] = with_vowpal_wabbit(flights, "--sgd --power_t 0 -l 0.01")
     print("\n| Side | Progressive AUC from February on |\n|---|---|")
     for name, scores in sides.items():
