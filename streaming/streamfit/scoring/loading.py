@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from streamfit.scoring.bundle import Bundle
+from streamfit.tasks.heap import freeze_imports
 from streamfit.tasks.scratch import local_disk
 
 _KEPT = 2
@@ -20,6 +21,7 @@ def load_model(bundle: Bundle, tags: str | None = None) -> Any:
         _keep_to_own_gpus()
         import tensorflow as tf
 
+        freeze_imports("scoring")  # before the model, which must be freed when it is replaced
         folder = tempfile.TemporaryDirectory(prefix="streamfit-model-", dir=local_disk())
         bundle.unpack(Path(folder.name))
         _loaded[key] = tf.saved_model.load(folder.name, tags.split(",") if tags else None), folder

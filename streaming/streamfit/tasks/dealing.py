@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.learning.schedule import first_row_of
+from streamfit.tasks.heap import freeze_imports
 from streamfit.wire import Client, Peer
 from streamfit_connectors.records.contract import Column, Decoded, Reject
 
@@ -66,6 +67,7 @@ class Table:
         finally:
             for client in clients:
                 client.close()
+        freeze_imports("dealing")
 
 
 class Dealer:

@@ -14,6 +14,7 @@ from pyarrow import flight
 
 from streamfit.errors import ClusterError
 from streamfit.tasks.frames import partition_number
+from streamfit.tasks.heap import freeze_imports
 from streamfit.tfos.tasks.chunks import Piece, chunks_of, count_rows, pieces_of
 from streamfit.wire import Client, Peer, WireError, unsealed
 
@@ -37,6 +38,7 @@ class Feeder:
 
     def _deal(self, pieces: Iterable[Piece]) -> None:
         """Spare rows go round the workers across all partitions, so their shares differ by one at most."""
+        freeze_imports("feeding")
         source = f"{self.name} {partition_number()}"
         with ExitStack() as stack:
             lead, *_ = reading = [stack.enter_context(closing(_Worker(each, self.timeout))) for each in self.workers]
