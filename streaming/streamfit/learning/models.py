@@ -9,8 +9,9 @@ import keras
 import tensorflow as tf
 
 from streamfit.errors import ConfigError, ModelError
+from streamfit.learning.objective import has_own_step
 from streamfit.learning.signature import Signature
-from streamfit.learning.steps import has_own_step, model_data
+from streamfit.learning.steps import model_data
 
 
 def build_model(builder: Callable[[], Any], seed: int) -> keras.Model:

@@ -60,6 +60,10 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: S
     return loss
 
 
+def has_own_step(model: keras.Model) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
 def is_summed(model: keras.Model) -> bool:
     """Whether the loss grows with the rows of a minibatch."""
     return _reductions(model) == {"sum"}

@@ -11,16 +11,12 @@ import tensorflow as tf
 from streamfit.learning.binding import pack_inputs, pack_labels
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sums_finite, written_by
-from streamfit.learning.objective import Share, forward
+from streamfit.learning.objective import Share, forward, has_own_step
 from streamfit.learning.signature import Signature, Use
 from streamfit.learning.state import seed_states
 from streamfit.learning.tables import Table
 
 Columns = Sequence[Any]
-
-
-def has_own_step(model: keras.Model) -> bool:
-    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
 
 
 def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tuple[Any, Any, Any]:

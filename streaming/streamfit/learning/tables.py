@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from streamfit.errors import ConfigError
+from streamfit.learning.objective import has_own_step
 
 LARGE_BYTES = 1 << 20
 _TOUCHED, _UNSHARED = 1, 2
@@ -122,7 +123,7 @@ def find_tables(model: keras.Model, lazy_adam: bool) -> list[Table]:
     optimizer = model.optimizer
     is_adam = type(optimizer) is keras.optimizers.Adam
     by_rows = type(optimizer) in _RULES and not any(getattr(optimizer, name, None) for name in _WHOLE_TABLE_OPTIONS)
-    by_rows = by_rows and getattr(model.train_step, "__func__", None) is keras.Model.train_step
+    by_rows = by_rows and not has_own_step(model)
     if lazy_adam and not (by_rows and is_adam):
         raise ConfigError(
             "`lazy_adam` needs Keras's Adam with no weight decay, clipping, EMA, AMSGrad or accumulation, and a model "
