@@ -65,7 +65,7 @@ class Launch:
                 stdout=log,
                 stderr=log,
                 pass_fds=[echo] if echo else [],
-                env=_environment(gpus),
+                env=_environment(gpus, threads),
                 start_new_session=True,
             )
         threading.Thread(target=process.wait, daemon=True).start()  # or it would end as a zombie
@@ -82,9 +82,11 @@ class Launch:
         return {"host": host, "supervisor": supervisor, "program": program, "gpus": gpus, "pid": process.pid}
 
 
-def _environment(gpus: list[str]) -> dict[str, str]:
+def _environment(gpus: list[str], threads: int) -> dict[str, str]:
     return {
         "TF_CPP_MIN_LOG_LEVEL": "1",
+        # Rows arrive on many threads, and glibc would keep each one's freed memory for it alone.
+        "MALLOC_ARENA_MAX": str(threads + 1),
         **os.environ,
         "CUDA_VISIBLE_DEVICES": ",".join(gpus),
         "KERAS_BACKEND": "tensorflow",
