@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -22,7 +23,8 @@ from streamfit.learning.scores import Scores
 from streamfit.learning.signature import Signature
 from streamfit.learning.tables import find_tables
 
-_TRIAL_SECONDS = 0.1
+_TRIAL_SECONDS = 0.15
+_TRIAL_ROUNDS = 5
 _XLA_MUST_GAIN = 1.1
 
 
@@ -83,7 +85,7 @@ class Learner:
         self._learns, self._losses = False, []
 
     def run(self, columns: Sequence[np.ndarray], table: np.ndarray, first_step: int) -> None:
-        losses = self._graph(list(columns), table, first_step).numpy().astype(np.float64)
+        losses = self._graph(self._tensors(columns), table, first_step).numpy().astype(np.float64)
         if self._is_summed:  # as for a whole minibatch, so that steps can be compared
             covered = table[:, 2 if self._learns and self._loop.shares_steps else 1]
             losses[:, 0] *= self._settings.batch_size / np.maximum(covered, 1)
@@ -110,16 +112,23 @@ class Learner:
         loop = self._loop
         if loop.shares_work:
             loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, ())
-        rows = [np.resize(column, (loop.usual_rows, *column.shape[1:])) for column in columns]
+        rows = self._tensors([np.resize(column, (loop.usual_rows, *column.shape[1:])) for column in columns])
         before = self.save()
         try:
-            plain = _seconds_per_step(loop.graph(False, False), rows)
+            plain = _step_timer(loop.graph(False, False), rows)
             try:
-                return _seconds_per_step(loop.graph(True, False), rows) * _XLA_MUST_GAIN < plain
+                compiled = _step_timer(loop.graph(True, False), rows)
             except (tf.errors.OpError, ValueError, TypeError):  # it has an op that XLA lacks
                 return False
+            # In turn, since Spark may be reading on the same cores.
+            without_xla, with_xla = np.min([(plain(), compiled()) for _ in range(_TRIAL_ROUNDS)], axis=0)
+            return bool(with_xla * _XLA_MUST_GAIN < without_xla)
         finally:
             self.load(before)
+
+    def _tensors(self, arrays: Sequence[np.ndarray]) -> list[Any]:
+        pairs = zip(arrays, self._signature.columns, strict=True)
+        return [tf.cast(array, column.dtype) if array.dtype == np.uint8 else array for array, column in pairs]
 
     def _rate(self) -> np.ndarray | None:
         optimizer = getattr(self.model.optimizer, "inner_optimizer", self.model.optimizer)
@@ -127,7 +136,7 @@ class Learner:
         return np.asarray(rate.numpy()) if isinstance(rate, keras.Variable) else None
 
 
-def _seconds_per_step(graph: Any, rows: list[np.ndarray]) -> float:
+def _step_timer(graph: Any, rows: list[Any]) -> Callable[[], float]:
     def run(steps: int) -> float:
         table = np.tile(np.array([0, len(rows[0]), len(rows[0]), 1], np.int32), (steps, 1))
         started = time.perf_counter()
@@ -135,5 +144,4 @@ def _seconds_per_step(graph: Any, rows: list[np.ndarray]) -> float:
         return (time.perf_counter() - started) / steps
 
     run(1)  # traces and compiles
-    steps = int(np.clip(_TRIAL_SECONDS / 3 / run(2), 1, 200))
-    return min(run(steps) for _ in range(3))
+    return partial(run, int(np.clip(_TRIAL_SECONDS / _TRIAL_ROUNDS / run(2), 1, 200)))

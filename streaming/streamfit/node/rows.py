@@ -23,19 +23,18 @@ class RowQueue:
         self._splits.append(batches)
 
     def take(self, count: int) -> list[np.ndarray]:
-        arrays = [
-            np.empty((count, *column.shape), object if column.dtype == "string" else column.dtype)
-            for column in self._columns
-        ]
-        filled = 0
-        while filled < count:
+        if not count:
+            return [np.empty((0, *column.shape), _dtype(column)) for column in self._columns]
+        batches = []
+        while count:
             batch = self._next()
-            rows = min(count - filled, batch.num_rows)
-            for array, values in zip(arrays, batch.slice(0, rows).columns, strict=True):
-                array[filled : filled + rows] = _flat(values).reshape(rows, *array.shape[1:])
-            self._rest = batch.slice(rows) if rows < batch.num_rows else None
-            filled += rows
-        return arrays
+            batches.append(batch.slice(0, count))
+            self._rest = batch.slice(count) if count < batch.num_rows else None
+            count -= batches[-1].num_rows
+        return [
+            _joined([_flat(batch.column(index)) for batch in batches], column)
+            for index, column in enumerate(self._columns)
+        ]
 
     def _next(self) -> pa.RecordBatch:
         while self._rest is None:
@@ -50,6 +49,16 @@ class RowQueue:
 def as_array(values: pa.Array, column: Column) -> np.ndarray:
     array = _flat(values).reshape(len(values), *column.shape)
     return array if column.dtype == "string" else array.astype(column.dtype, copy=False)
+
+
+def _joined(pieces: Sequence[np.ndarray], column: Column) -> np.ndarray:
+    """Bytes stay bytes, since TensorFlow copies an array twice. `Learner` widens them."""
+    dtype = np.uint8 if all(piece.dtype == np.uint8 for piece in pieces) else _dtype(column)
+    return np.concatenate(pieces, dtype=dtype, casting="unsafe").reshape(-1, *column.shape)
+
+
+def _dtype(column: Column) -> np.dtype:
+    return np.dtype(object if column.dtype == "string" else column.dtype)
 
 
 def _flat(values: pa.Array) -> np.ndarray:
