@@ -1,24 +1,26 @@
-"""A checkpoint of format version 1 must always open, whole."""
+"""A checkpoint of each format version must always open, whole."""
 
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import safetensors.numpy
 
-from tests.fixtures.format_1 import model
+from tests.fixtures.format_1 import model as format_1
+from tests.fixtures.format_2 import model as format_2
 from tests.integration.harness import await_rows, rejects, store_at
 
-FIXTURE = Path(model.__file__).parent
 
-
-def test_format_1_gives_its_status_its_predictions_and_goes_on_from_its_place(spark, make_trainer, checkpoint):
+@pytest.mark.parametrize("model", [format_1, format_2], ids=["1", "2"])
+def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(model, spark, make_trainer, checkpoint):
     import keras
     import tensorflow as tf
 
-    shutil.copytree(FIXTURE / "checkpoint", checkpoint)
-    expected = json.loads((FIXTURE / "expected.json").read_text())
+    fixture = Path(model.__file__).parent
+    shutil.copytree(fixture / "checkpoint", checkpoint)
+    expected = json.loads((fixture / "expected.json").read_text())
     trainer = make_trainer(model.build, batch_size=8)
     assert expected["status"].items() <= trainer.status().items()
     assert len(rejects(checkpoint)) == 3
