@@ -34,6 +34,23 @@ def test_only_the_attempt_that_sealed_first_counts_whether_or_not_rows_spill(tmp
         queue.take(1)
 
 
+def test_bytes_stay_narrow_only_while_no_wider_rows_join_them():
+    def pairs(kind, *rows):
+        return pa.record_batch({"n": pa.array(rows, pa.list_(kind, 2))})
+
+    queue = RowQueue([Column("n", "float32", (2,))])
+    queue.add(iter([pairs(pa.uint8(), [1, 2], [3, 255]), pairs(pa.float32(), [-0.5, 300])]))
+
+    taken = [queue.take(count)[0] for count in (1, 0, 2)]
+
+    assert [(each.dtype.name, each.shape) for each in taken] == [
+        ("uint8", (1, 2)),
+        ("float32", (0, 2)),
+        ("float32", (2, 2)),
+    ]
+    assert taken[2].tolist() == [[3, 255], [-0.5, 300]]
+
+
 def test_a_task_of_an_abandoned_attempt_adds_nothing(tmp_path):
     staging = Staging(tmp_path)
     staging.open("now", 0)
