@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.measuring import IMAGES, chart, describe_machine, local_spark
+from benchmarks.small_batches import warm_up
 
 NAMES = ("csv_drops", "parquet_images", "clicks", "small_batches", "scaling", "tables", "recovery")
 NAMES += ("tfos_feed", "scoring", "flights", "drift")
@@ -19,6 +20,8 @@ if unknown := set(options.names) - set(NAMES):
 
 print(describe_machine(), flush=True)
 with local_spark() as spark:
+    with tempfile.TemporaryDirectory(prefix="streamfit-bench-") as folder:
+        warm_up(spark, Path(folder))
     for name in options.names or NAMES:
         with tempfile.TemporaryDirectory(prefix="streamfit-bench-") as folder:
             importlib.import_module(f"benchmarks.{name}").run(spark, Path(folder), options.rounds)

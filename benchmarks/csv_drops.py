@@ -1,7 +1,7 @@
 """Fashion-MNIST as CSV drops into a 784-128-10 network, beside the job that a user would write by hand."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,11 @@ TFOS = "TensorFlowOnSpark 2.2.5"
 FIT = "`fit` from memory, defaults"
 
 
+def csv_job(spark: SparkSession, folder: Path, **settings: Any) -> AbstractContextManager[Feed]:
+    source = {"columns": ["label", "pixels[784]"]}
+    return with_streamfit(spark, folder, models.fashion, source, label="label", batch_size=MINIBATCH, **settings)
+
+
 @contextmanager
 def both_jobs(spark: SparkSession, folder: Path) -> Iterator[tuple[Feed, Feed]]:
     schema = ", ".join(["label int", *(f"p{number} int" for number in range(784))])
@@ -30,9 +35,8 @@ def both_jobs(spark: SparkSession, folder: Path) -> Iterator[tuple[Feed, Feed]]:
         model.fit(values[:, 1:], values[:, 0], batch_size=MINIBATCH, shuffle=False, verbose=0)
         return model
 
-    source = {"columns": ["label", "pixels[784]"]}
     with (
-        with_streamfit(spark, folder / "ours", models.fashion, source, label="label", batch_size=MINIBATCH) as ours,
+        csv_job(spark, folder / "ours") as ours,
         by_hand(spark, folder / "theirs", lambda reader, path: reader.schema(schema).csv(path), fit) as theirs,
     ):
         yield ours, theirs
@@ -43,9 +47,10 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
     (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(pixels, labels)))
     plain, tuned, floats = models.fashion(), models.fashion(), pixels.astype("float32")
     tuned.compile("adam", tuned.loss, metrics=["accuracy"], steps_per_execution=128, jit_compile=True)
-    with both_jobs(spark, folder) as (ours, theirs):
+    with both_jobs(spark, folder) as (ours, theirs), csv_job(spark, folder / "one thread", threads=1) as on_one_thread:
         sides = {
             "streamfit": lambda: ours([file]),
+            "streamfit with `threads = 1`": lambda: on_one_thread([file]),
             HAND: lambda: theirs([file]),
             FIT: lambda: plain.fit(floats, labels, MINIBATCH, verbose=0),
             "`fit` from memory, XLA and 128 steps a call": lambda: tuned.fit(floats, labels, MINIBATCH, verbose=0),

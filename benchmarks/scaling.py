@@ -52,7 +52,7 @@ def ten_times_the_rows(spark: SparkSession, folder: Path, rounds: int) -> None:
         feeding.start()
         while feeding.is_alive():
             peaks[rows] = max(peaks.get(rows, 0), node.memory_info().rss >> 20)
-            feeding.join(0.05)
+            feeding.join(0.02)
 
     files = {rows: write_images(folder / f"{rows}.parquet", rows) for rows in (30_000, 300_000)}
     peaks: dict[int, int] = {}
@@ -61,7 +61,7 @@ def ten_times_the_rows(spark: SparkSession, folder: Path, rounds: int) -> None:
         ((_, node),) = node_processes(vars(feed)["trainer"])
         print("\n| Rows in a micro-batch | Seconds | The node's peak, MB, with 32 MB for staging |\n|---|---|---|")
         for rows in files:
-            (seconds,) = time_in_turn({"": partial(train, rows)}, min(rounds, 2)).values()
+            (seconds,) = time_in_turn({"": partial(train, rows)}, rounds).values()
             print(f"| {rows:,} | {spread(seconds, 2)} | {peaks[rows]} |", flush=True)
 
 

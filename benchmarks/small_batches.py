@@ -4,15 +4,30 @@ from pathlib import Path
 
 from pyspark.sql import SparkSession
 
-from benchmarks.csv_drops import HAND, both_jobs
+from benchmarks.csv_drops import HAND, both_jobs, csv_job
 from benchmarks.measuring import report_rates, time_in_turn
 from tests.services import fashion
 
 BATCHES = 10
+WARM_UP_BATCHES = 300
+
+
+def write_rows(folder: Path) -> Path:
+    (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(*(each[:64] for each in fashion.load("t10k")))))
+    return file
+
+
+def warm_up(spark: SparkSession, folder: Path) -> None:
+    """A new JVM spends half a second of each micro-batch compiling Spark, which a service soon leaves behind."""
+    print(f"\nWarming the JVM with {WARM_UP_BATCHES} micro-batches", flush=True)
+    file = write_rows(folder)
+    with csv_job(spark, folder) as feed:
+        for _ in range(WARM_UP_BATCHES // BATCHES):
+            feed([file] * BATCHES)
 
 
 def run(spark: SparkSession, folder: Path, rounds: int) -> None:
-    (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(*(each[:64] for each in fashion.load("t10k")))))
+    file = write_rows(folder)
     with both_jobs(spark, folder) as (ours, theirs):
         sides = {"streamfit": lambda: ours([file] * BATCHES), HAND: lambda: theirs([file] * BATCHES)}
         seconds = time_in_turn(sides, rounds)

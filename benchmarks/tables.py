@@ -1,37 +1,43 @@
 """What a batch of 1,000 clicks costs as its embedding grows, and what its commits write."""
 
-import time
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 from pyspark.sql import SparkSession
 
 from benchmarks import clicks
 from benchmarks.measuring import spread
-from benchmarks.sides import with_streamfit
-from streamfit.checkpoints import deltas
+from benchmarks.sides import Feed, with_streamfit
+from streamfit.checkpoints.deltas import KINDS
+from streamfit.checkpoints.manifest import Manifest
 
 ROWS = 1000
+_FILES_AT_ONCE = 8
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def one_cycle(feed: Feed, file: Path) -> list[Manifest]:
+    """From a full checkpoint to the next, with both."""
+    commits: list[Manifest] = []
+    while len(fulls := [index for index, each in enumerate(commits) if len(each.parts) == len(KINDS)]) < 2:
+        commits += (each.manifest for each in feed([file] * _FILES_AT_ONCE))
+    return commits[fulls[0] : fulls[1] + 1]
+
+
+def written_by(commit: Manifest) -> int:
+    return sum(part.size for part in commit.parts.values() if part.file.startswith(f"parts/{commit.sequence:012}"))
+
+
+def run(spark: SparkSession, folder: Path, _: int) -> None:
     (file := folder / "rows.json").write_bytes(b"\n".join(clicks.events(ROWS)))
     lines = []
     for bits in (18, 20, 22):
         build = partial(clicks.build, 1 << bits)
         with with_streamfit(spark, folder / str(bits), build, {"format": "json"}, label="clicked") as feed:
-            full = sum(part.size for part in feed([file, file])[0].manifest.parts.values())
-            times, sizes = [], []
-            for _ in range(rounds):
-                started = time.perf_counter()
-                batches = feed([file] * 10)
-                times.append(100 * (time.perf_counter() - started))
-                for head in (each.manifest for each in batches):
-                    own = [part for part in head.parts.values() if part.file.startswith(f"parts/{head.sequence:012}")]
-                    sizes += [sum(part.size for part in own)] if len(head.parts) > len(deltas.KINDS) else []
-        delta = sum(sizes) / len(sizes)
-        cycle = min(-(-deltas.MOST_BYTES_PER_FULL * full // delta), deltas.MOST_DELTAS)
-        saving = full * (cycle + 1) / (full + cycle * delta)
-        lines.append(f"| 2^{bits} | {spread(times)} | {full / 2**20:.0f} | {delta / 2**20:.1f} | {saving:.0f} |")
-    print("\n| Table rows | ms a batch: median (range) | Full, MB | Delta, MB | Times fewer bytes over a cycle |")
-    print("|---|---|---|---|---|", *lines, sep="\n", flush=True)
+            commits = one_cycle(feed, file)
+        times = 1000 * np.diff([each.time for each in commits])
+        full, mean = written_by(commits[0]), np.mean([written_by(each) for each in commits[1:]])
+        cells = (len(times), f"{times.mean():.0f}", spread(times.tolist()), f"{full / 2**20:.0f}", f"{full / mean:.0f}")
+        lines.append(f"| 2^{bits} | {' | '.join(map(str, cells))} |")
+    print("\n| Table rows | Batches in a cycle | Mean ms | Median (range) | Full, MB | Times fewer bytes |")
+    print("|---|---|---|---|---|---|", *lines, sep="\n", flush=True)
