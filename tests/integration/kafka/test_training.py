@@ -4,8 +4,10 @@ import json
 import time
 import uuid
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 
 import streamfit
@@ -152,7 +154,10 @@ def test_a_secured_topic_goes_through_two_workers_to_hdfs_and_survives_a_kill(sp
     with Job(tmp_path, source=keys, cluster={"workers": 2}, checkpoint={"path": store.root.uri}) as job:
         first = job.start("train", "--verbose")
         first.wait_for(lambda: store.head().batches >= 2)
-        exposed = [" ".join(each.cmdline()) for each in first.family()] + [str(scrape(first.metrics_url))]
+        exposed = [str(scrape(first.metrics_url))]
+        for process in first.family():
+            with suppress(psutil.NoSuchProcess):  # Spark's helpers come and go
+                exposed.append(" ".join(process.cmdline()))
         first.process.kill()
         assert store.head().rows.read < 3000
 
