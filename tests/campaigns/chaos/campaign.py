@@ -39,6 +39,8 @@ def run_campaign(spark, servers, folder, source, faults, random, without_skip=Fa
             print(f"{source} {number}: {fault.action} {fault.target} in {hits[-1].phase}, {seconds:.0f} s", flush=True)
         subject.run.process.terminate()
         subject.run.finish()
+        if without_skip:  # a replay counted as a batch, so the last one was not waited for
+            job.start("train", "--until-idle").finish()
 
     store = Store(open_folder(disturbed, spark.sparkContext))
     rows = stream.batches * ROWS
