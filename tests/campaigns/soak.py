@@ -1,6 +1,7 @@
 """`make soak`: thousands of micro-batches through one run, to see that nothing keeps growing."""
 
 import argparse
+import os
 import re
 import shutil
 import subprocess
@@ -16,8 +17,11 @@ import psutil
 from tests.integration.harness import Job, drop, examples, json_lines, nodes_under, store_at, tallies
 
 ROWS = 20
+LARGE_TABLE = 300_000  # so that commits are deltas
 FILES_AHEAD = 25
 SAMPLES = 40
+STORED = "under the checkpoint root at most, files"
+"""A peak, since it rises and falls with the chain of deltas."""
 ALLOWED_GROWTH = {"MB": (1.1, 10), "threads": (1, 8), "files": (1.2, 8), "ms": (1.5, 0)}
 """A factor and a margin by unit, for the last quarter of the run over its second quarter."""
 
@@ -40,15 +44,18 @@ def sample(job, run, nodes):
         figures[f"{name} memory, MB"] = sum(each.memory_info().rss for each in processes) / 2**20
         figures[f"{name}, threads"] = sum(each.num_threads() for each in processes)
         figures[f"{name}, open files"] = sum(each.num_fds() for each in processes)
-    figures["under the checkpoint root, files"] = sum(1 for _ in job.checkpoint.rglob("*"))
     return figures
+
+
+def count_files(folder):
+    return sum(len(names) for _, _, names in os.walk(folder))
 
 
 def feed(job, run, batches):
     """Deletes each drop once it is trained, as a real deployment must sooner or later."""
     store = store_at(job.checkpoint)
     samples, nodes, dropped, deleted = [], [], 0, 0
-    since, started = 0, time.monotonic()
+    since, started, stored = 0, time.monotonic(), 0
     while deleted < batches:
         for number in range(dropped, dropped := min(deleted + FILES_AHEAD, batches)):
             ids = range(number * ROWS, (number + 1) * ROWS)
@@ -57,11 +64,13 @@ def feed(job, run, batches):
         nodes = nodes or nodes_under(run.process.pid)  # later they are orphans, once Spark reaps its idle workers
         for number in range(deleted, deleted := done):
             (job.drops / f"{number}.json").unlink()
+            if number % 10 == 0:
+                stored = max(stored, count_files(job.checkpoint))
         if done >= (len(samples) + 1) * batches // SAMPLES:
             batch_ms = 1000 * (time.monotonic() - started) / (done - since)
-            samples.append(sample(job, run, nodes) | {"batch time, ms": batch_ms})
+            samples.append(sample(job, run, nodes) | {STORED: stored, "batch time, ms": batch_ms})
             print(f"{done} batches: {', '.join(f'{value:.0f}' for value in samples[-1].values())}", flush=True)
-            since, started = store.head().batches, time.monotonic()
+            since, started, stored = store.head().batches, time.monotonic(), 0
     return samples
 
 
@@ -71,7 +80,8 @@ def report(samples):
     print("\n| Median in each quarter | 1 | 2 | 3 | 4 |\n|---|---|---|---|---|")
     for name in samples[0]:
         values = [each[name] for each in samples]
-        quarters = [median(values[len(values) * n // 4 : len(values) * (n + 1) // 4]) for n in range(4)]
+        summary = max if name == STORED else median
+        quarters = [summary(values[len(values) * n // 4 : len(values) * (n + 1) // 4]) for n in range(4)]
         print(f"| {name} | {' | '.join(f'{each:,.0f}' for each in quarters)} |")
         factor, margin = ALLOWED_GROWTH[name.split()[-1]]
         if quarters[3] > quarters[1] * factor + margin:
@@ -85,8 +95,9 @@ def main():
     batches = parser.parse_args().batches
     with tempfile.TemporaryDirectory(prefix="streamfit-soak-") as name:
         folder = Path(name)
+        size = max(batches * ROWS, LARGE_TABLE)
         (folder / "model.py").write_text(
-            f"from tests import models\n\ndef build():\n    return models.tally_and_network({batches * ROWS})\n"
+            f"from tests import models\n\ndef build():\n    return models.tally_and_network({size})\n"
         )
         sections = {
             "source": {"format": "json", "max_files_per_batch": 1, "trigger": "10ms"},
