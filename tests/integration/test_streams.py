@@ -57,6 +57,17 @@ def test_a_stateful_query_survives_the_skip_of_a_replayed_batch(spark, make_trai
     assert tallies(checkpoint) == Counter(range(30))
 
 
+def test_a_stop_that_refuses_the_next_batch_logs_no_traceback(spark, make_trainer, caplog):
+    rate = spark.readStream.format("rate-micro-batch").options(rowsPerBatch=10, numPartitions=1).load()
+    trainer = make_trainer()
+    trainer.attach(rate.selectExpr("value % 100 as id", "0.0d as y"), trigger=0)
+    await_rows(trainer, 20)
+
+    trainer.stop()
+
+    assert "Halted" not in caplog.text
+
+
 def test_a_static_dataframe_is_refused(spark, make_trainer):
     with pytest.raises(streamfit.ConfigError, match="readStream"):
         make_trainer().attach(spark.range(3))

@@ -16,7 +16,7 @@ from streamfit.config.settings import Settings
 from streamfit.driver import accounts
 from streamfit.driver.accounts import Outcome
 from streamfit.driver.feeds.batch import Batch, Offer
-from streamfit.driver.halt import Halt, Halted
+from streamfit.driver.halt import Halt, Halted, hide_from_py4j
 from streamfit.driver.retries import Diverged, Retries, cause_of
 from streamfit.driver.rounds import Rounds
 from streamfit.driver.stager import Stager
@@ -40,6 +40,7 @@ class MicroBatches:
         state: ServiceState,
         halt: Halt,
     ) -> None:
+        hide_from_py4j()
         self._stager = Stager(context, settings, workers, halt)
         self._settings = settings
         self._workers = workers
