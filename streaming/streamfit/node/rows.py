@@ -47,8 +47,7 @@ class RowQueue:
 
 
 def as_array(values: pa.Array, column: Column) -> np.ndarray:
-    array = _flat(values).reshape(len(values), *column.shape)
-    return array if column.dtype == "string" else array.astype(column.dtype, copy=False)
+    return _flat(values).reshape(len(values), *column.shape).astype(_dtype(column), copy=False)
 
 
 def _joined(pieces: Sequence[np.ndarray], column: Column) -> np.ndarray:
