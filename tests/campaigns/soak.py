@@ -14,7 +14,7 @@ from statistics import median
 
 import psutil
 
-from tests.integration.harness import Job, drop, examples, json_lines, nodes_under, store_at, tallies
+from tests.integration.harness import Job, drop, examples, json_lines, nodes_among, store_at, tallies
 
 ROWS = 20
 LARGE_TABLE = 300_000  # so that commits are deltas
@@ -36,11 +36,11 @@ def live_heap(jvm):
     return {"JVM live heap, MB": sum(map(int, re.findall(r"total \d+K, used (\d+)K", text))) / 1024}
 
 
-def sample(job, run, nodes):
+def sample(job, run):
     driver = psutil.Process(run.process.pid)
     jvm = next(child for child in driver.children() if child.name() == "java")
     figures = live_heap(jvm)
-    for name, processes in {"driver": [driver], "JVM": [jvm], "nodes": nodes}.items():
+    for name, processes in {"driver": [driver], "JVM": [jvm], "nodes": nodes_among(run.family())}.items():
         figures[f"{name} memory, MB"] = sum(each.memory_info().rss for each in processes) / 2**20
         figures[f"{name}, threads"] = sum(each.num_threads() for each in processes)
         figures[f"{name}, open files"] = sum(each.num_fds() for each in processes)
@@ -54,21 +54,20 @@ def count_files(folder):
 def feed(job, run, batches):
     """Deletes each drop once it is trained, as a real deployment must sooner or later."""
     store = store_at(job.checkpoint)
-    samples, nodes, dropped, deleted = [], [], 0, 0
+    samples, dropped, deleted = [], 0, 0
     since, started, stored = 0, time.monotonic(), 0
     while deleted < batches:
         for number in range(dropped, dropped := min(deleted + FILES_AHEAD, batches)):
             ids = range(number * ROWS, (number + 1) * ROWS)
             drop(job.drops, f"{number}.json", json_lines(*examples(ROWS, number), ids=ids), modified=1000 + number)
         done = run.wait_for(lambda seen=deleted: (now := store.head().batches) > seen and now)
-        nodes = nodes or nodes_under(run.process.pid)  # later they are orphans, once Spark reaps its idle workers
         for number in range(deleted, deleted := done):
             (job.drops / f"{number}.json").unlink()
             if number % 10 == 0:
                 stored = max(stored, count_files(job.checkpoint))
         if done >= (len(samples) + 1) * batches // SAMPLES:
             batch_ms = 1000 * (time.monotonic() - started) / (done - since)
-            samples.append(sample(job, run, nodes) | {STORED: stored, "batch time, ms": batch_ms})
+            samples.append(sample(job, run) | {STORED: stored, "batch time, ms": batch_ms})
             print(f"{done} batches: {', '.join(f'{value:.0f}' for value in samples[-1].values())}", flush=True)
             since, started, stored = store.head().batches, time.monotonic(), 0
     return samples

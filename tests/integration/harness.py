@@ -21,6 +21,7 @@ from streamfit_connectors.spark.installation import spark_home
 from tests.support import wait_until
 
 REPOSITORY = Path(__file__).parents[2]
+RUN_MARK = "STREAMFIT_TEST_RUN"
 LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 
@@ -103,8 +104,12 @@ def node_processes(trainer):
 
 
 def nodes_under(pid):
+    return nodes_among(psutil.Process(pid).children(recursive=True))
+
+
+def nodes_among(processes):
     found = []
-    for process in psutil.Process(pid).children(recursive=True):
+    for process in processes:
         with suppress(psutil.Error):
             if any(word.startswith("streamfit.node.") for word in process.cmdline()):
                 found.append(process)
@@ -195,7 +200,7 @@ class Run:
                 command,
                 cwd=folder,
                 env=os.environ
-                | {"PYTHONPATH": str(REPOSITORY), "PYSPARK_PYTHON": str(command[0])}
+                | {"PYTHONPATH": str(REPOSITORY), "PYSPARK_PYTHON": str(command[0]), RUN_MARK: str(self._log)}
                 | (environment or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -211,8 +216,12 @@ class Run:
         return self.wait_for(lambda: "/metrics" in self.output) and self.output.split("Metrics: ")[1].split()[0]
 
     def family(self):
-        """Every process under this one."""
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """Every process that stems from this one. Nodes become orphans when Spark reaps its idle Python workers."""
+        return [
+            each
+            for each in psutil.process_iter(["environ"])
+            if each.pid != self.process.pid and (each.info["environ"] or {}).get(RUN_MARK) == str(self._log)
+        ]
 
     def wait_for(self, condition, timeout=150):
         def checked():

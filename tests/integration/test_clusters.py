@@ -31,7 +31,7 @@ def test_two_workers_on_three_executors_train_each_row_once_and_outlive_an_execu
         drop(job.drops, "b.csv", id_csv(range(600, 1000)))
         waiting, _ = run.wait_for(lambda: len(found := list(tmp_path.glob("waiting-*"))) == 2 and found)
         node = psutil.Process(int(waiting.name.removeprefix("waiting-")))
-        next(parent for parent in node.parents() if parent in standalone.executors()).kill()
+        standalone.executor_of(node).kill()
         wait_until(lambda: are_gone([node]))
         (tmp_path / "hold").unlink()
         run.wait_for(lambda: store_at(job.checkpoint).head().rows.read == 1000)

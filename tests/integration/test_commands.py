@@ -21,7 +21,7 @@ from tests.integration.harness import (
     are_gone,
     drop,
     id_csv,
-    nodes_under,
+    nodes_among,
     scrape,
     store_at,
     tallies,
@@ -75,6 +75,7 @@ def test_a_run_can_be_read_exported_and_stopped_from_outside(tmp_path):
         running = job.status()
         job.run("export", "running.keras")
         family = run.family()
+        assert len(nodes_among(family)) == 2  # a supervisor and a program
 
         assert "Stopped at commit 1" in job.run("stop")
 
@@ -144,7 +145,7 @@ def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing
     run = job.submit()
     hold_in_mid_batch(job, run, "a.csv", range(100))
     family = run.family()
-    assert len(nodes_under(run.process.pid)) == 2
+    assert len(nodes_among(family)) == 2
 
     run.process.terminate()
 

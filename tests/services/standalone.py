@@ -75,6 +75,11 @@ class Standalone:
     def executors(self) -> list[psutil.Process]:
         return [child for child in psutil.Process(self.worker_pid).children() if child.name() == "java"]
 
+    def executor_of(self, node: psutil.Process) -> psutil.Process:
+        """A node inherits its executor's working directory, and keeps it as an orphan."""
+        (executor,) = (each for each in self.executors() if each.cwd() == node.cwd())
+        return executor
+
     def nodes(self) -> list[psutil.Process]:
         """Known by their folders, since a node is orphaned when Spark reaps the Python worker that started it."""
         commands = ((each, each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
