@@ -57,8 +57,8 @@ class OwnStep(keras.Sequential):
         return {"loss": loss}
 
 
-def own_step():
-    model = OwnStep([keras.Input((3,), name="x"), layers.Dense(1)])
+def own_step(kind=OwnStep):
+    model = kind([keras.Input((3,), name="x"), layers.Dense(1)])
     model.compile(keras.optimizers.SGD(0.01), "mse")
     return model
 
@@ -105,6 +105,29 @@ def test_labels_are_matched_with_outputs_by_name(nodes):
 def test_a_models_own_train_step_is_what_runs(nodes):
     data = rows(20)
     job, model = Job(nodes(1), own_step, data), built(own_step)
+
+    job.train(data)
+
+    keras_steps(model, data, by_name("x"))
+    assert_same_weights(job.state(), model)
+
+
+class Branching(OwnStep):
+    @tf.function
+    def train_step(self, data):
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+        if tf.shape(x)[0] < 8:
+            y *= 2
+        return super().train_step((x, y))
+
+
+def branching():
+    return own_step(Branching)
+
+
+def test_a_step_under_tf_function_may_branch_on_a_tensor_as_it_may_in_fit(nodes):
+    data = rows(20)
+    job, model = Job(nodes(1), branching, data), built(branching)
 
     job.train(data)
 

@@ -61,5 +61,5 @@ def written_by(action: Callable[[], object], model: keras.Model) -> list[keras.V
         written[:] = [variable for variable in variables if scope.get_current_value(variable) is not None]
 
     if variables:
-        tf.function(probe).get_concrete_function()
+        tf.function(probe, autograph=False).get_concrete_function()
     return written

@@ -196,5 +196,5 @@ class Loop:
 
 
 def _traced(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
-    """As in `fit`, AutoGraph converts the Python control flow of the user's code."""
-    return tf.function(lambda *arguments: function(*arguments), **options)
+    """Without AutoGraph, as in `fit`. Rewriting the step's source would take far longer than tracing it."""
+    return tf.function(lambda *arguments: function(*arguments), autograph=False, **options)

@@ -43,7 +43,7 @@ def create_variables(model: keras.Model, signature: Signature) -> None:
     data = model_data(model, signature, columns)
     if has_own_step(model):
         # Its losses and metrics may be used in any way, so only a trace of the step itself builds them.
-        tf.function(model.train_step).get_concrete_function(keras.utils.pack_x_y_sample_weight(*data))
+        tf.function(model.train_step, autograph=False).get_concrete_function(keras.utils.pack_x_y_sample_weight(*data))
     else:
         model._symbolic_build(data_batch=keras.utils.pack_x_y_sample_weight(*data))
     if not model.optimizer.built:

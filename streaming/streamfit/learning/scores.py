@@ -21,7 +21,7 @@ class Scores:
         self._variables = model.metrics_variables
         self._totals = {span: [np.zeros(each.shape) for each in self._variables] for span in ("metrics", "recent")}
         specs = [tf.TensorSpec(variable.shape, tf.float64) for variable in self._variables]
-        self._evaluate = tf.function(self._results, input_signature=[specs])
+        self._evaluate = tf.function(self._results, input_signature=[specs], autograph=False)
         # Totals saved under another set of metrics are left behind.
         layout = repr([(each.name, tuple(each.shape)) for each in self._variables])
         layout += repr(sorted(self._evaluate.get_concrete_function().structured_outputs))
