@@ -3,8 +3,9 @@ import time
 
 def wait_until(condition, timeout=90):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still false after {timeout} s"
-        time.sleep(0.05)
+        waited = time.monotonic() - started
+        assert waited < timeout, f"still false after {timeout} s"
+        time.sleep(min(0.05 + waited / 50, 0.3))  # asking HDFS or Kafka takes a core from what is being awaited
     return value

@@ -7,6 +7,7 @@ from pyspark.sql import SparkSession
 import streamfit
 from tests import models
 from tests.services import spark_kafka_jars
+from tests.services.process import LIGHT_JVM
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +17,7 @@ def spark(tmp_path_factory):
     session = (
         SparkSession.builder.master("local[3]")
         .config("spark.driver.host", "127.0.0.1")
-        .config("spark.driver.extraJavaOptions", "-XX:TieredStopAtLevel=1")
+        .config("spark.driver.extraJavaOptions", LIGHT_JVM)
         .config("spark.jars", ",".join(map(str, spark_kafka_jars())))
         .config("spark.sql.shuffle.partitions", 2)
         .config("spark.sql.warehouse.dir", str(tmp_path_factory.mktemp("warehouse")))

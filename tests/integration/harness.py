@@ -18,11 +18,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from streamfit.checkpoints.store import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.spark.installation import spark_home
+from tests.services.process import LIGHT_JVM
 from tests.support import wait_until
 
 REPOSITORY = Path(__file__).parents[2]
 RUN_MARK = "STREAMFIT_TEST_RUN"
-LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 
 def drop(folder, name, content, modified=None):

@@ -9,7 +9,8 @@ import pytest
 
 from streamfit.config.job import load_job
 from streamfit.launching.checks import Checks
-from tests.integration.harness import LIGHT_JVM, REPOSITORY, Job, Run, drop, id_csv, store_at
+from tests.integration.harness import REPOSITORY, Job, Run, drop, id_csv, store_at
+from tests.services.process import LIGHT_JVM
 
 
 @pytest.mark.long

@@ -12,8 +12,9 @@ from streamfit.checkpoints import signals
 from streamfit.checkpoints.store import Store
 from streamfit.tfos.alias import write_alias
 from streamfit_connectors.filesystems.locations import open_folder
-from tests.integration.harness import LIGHT_JVM, REPOSITORY, Job, id_csv, scrape, spark_submit, tallies
+from tests.integration.harness import REPOSITORY, Job, id_csv, scrape, spark_submit, tallies
 from tests.services import Yarn
+from tests.services.process import LIGHT_JVM
 
 SMALL = {"spark.submit.deployMode": "cluster", "spark.ui.enabled": "false", "spark.yarn.report.interval": "200ms"}
 SMALL |= {f"spark.{part}.extraJavaOptions": LIGHT_JVM for part in ("driver", "executor")}

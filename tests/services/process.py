@@ -10,6 +10,7 @@ from pathlib import Path
 
 LOOPBACK = "127.0.0.1"
 START_TIMEOUT = 120
+LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 LOG4J = """\
 log4j.rootLogger=INFO, out
 log4j.appender.out=org.apache.log4j.ConsoleAppender
@@ -52,7 +53,7 @@ class Jvm:
         self._directory = directory
         (directory / "log4j.properties").write_text(LOG4J)
         self._command = [
-            *(java(), f"-Xmx{heap}", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"),
+            *(java(), f"-Xmx{heap}", *LIGHT_JVM.split(), "-XX:-UsePerfData"),
             *("-Djava.net.preferIPv4Stack=true", f"-Djava.io.tmpdir={directory}", *options),
             *("-cp", os.pathsep.join(map(str, [directory, *classpath]))),
         ]

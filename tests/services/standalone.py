@@ -13,10 +13,8 @@ from typing import Any, Self
 import psutil
 
 from streamfit_connectors.spark.installation import spark_home
-from tests.services.process import LOOPBACK, accepts_connections, free_ports
+from tests.services.process import LIGHT_JVM, LOOPBACK, accepts_connections, free_ports
 from tests.support import wait_until
-
-_LIGHT_JVM = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote"
 
 
 class Standalone:
@@ -46,7 +44,7 @@ class Standalone:
             "spark.driver.bindAddress": LOOPBACK,
             "spark.executor.cores": 1,
             "spark.executor.memory": "600m",
-            "spark.executor.extraJavaOptions": _LIGHT_JVM,
+            "spark.executor.extraJavaOptions": LIGHT_JVM,
             "spark.cores.max": executors,
         } | more
 
@@ -109,7 +107,7 @@ class Standalone:
             "SPARK_HOME": str(spark_home()),
             "SPARK_LOCAL_IP": LOOPBACK,
             "SPARK_LOCAL_DIRS": str(self._directory / "local"),
-            "SPARK_DAEMON_JAVA_OPTS": _LIGHT_JVM,
+            "SPARK_DAEMON_JAVA_OPTS": LIGHT_JVM,
             "SPARK_DAEMON_MEMORY": "256m",
             "PYSPARK_PYTHON": sys.executable,
             "PYTHONPATH": str(Path(__file__).parents[2]),  # nodes import the tests' builders

@@ -21,6 +21,7 @@ from tests.integration.kafka.support import (
     values_in,
 )
 from tests.services import spark_kafka_jars
+from tests.services.process import LIGHT_JVM
 
 
 def read_securely(directory):
@@ -29,7 +30,7 @@ def read_securely(directory):
     conf = {
         "spark.master": "local[1]",
         "spark.driver.host": "127.0.0.1",
-        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1",
+        "spark.driver.extraJavaOptions": LIGHT_JVM,
         "spark.ui.port": "0",
         "spark.eventLog.enabled": "true",
         "spark.eventLog.compress": "false",
