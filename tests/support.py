@@ -1,4 +1,7 @@
 import time
+from contextlib import suppress
+
+import psutil
 
 
 def wait_until(condition, timeout=90):
@@ -9,3 +12,12 @@ def wait_until(condition, timeout=90):
         assert waited < timeout, f"still false after {timeout} s"
         time.sleep(min(0.05 + waited / 50, 0.3))  # asking HDFS or Kafka takes a core from what is being awaited
     return value
+
+
+def of_living(processes, read):
+    """What `read` gives for each process that is still there. Spark and Hadoop run helpers that end at any moment."""
+    found = {}
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found[process] = read(process)
+    return found

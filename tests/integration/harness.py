@@ -7,7 +7,6 @@ import sys
 import time
 import urllib.request
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ from streamfit.checkpoints.store import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM
-from tests.support import wait_until
+from tests.support import of_living, wait_until
 
 REPOSITORY = Path(__file__).parents[2]
 RUN_MARK = "STREAMFIT_TEST_RUN"
@@ -108,12 +107,8 @@ def nodes_under(pid):
 
 
 def nodes_among(processes):
-    found = []
-    for process in processes:
-        with suppress(psutil.Error):
-            if any(word.startswith("streamfit.node.") for word in process.cmdline()):
-                found.append(process)
-    return found
+    commands = of_living(processes, psutil.Process.cmdline)
+    return [process for process, words in commands.items() if any(word.startswith("streamfit.node.") for word in words)]
 
 
 def are_gone(processes):

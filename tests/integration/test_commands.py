@@ -12,6 +12,7 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.integration.harness import (
@@ -26,7 +27,7 @@ from tests.integration.harness import (
     store_at,
     tallies,
 )
-from tests.support import wait_until
+from tests.support import of_living, wait_until
 
 OWN_PROGRAM = """
 import os
@@ -233,7 +234,7 @@ def test_a_frozen_jvm_ends_the_run_instead_of_hanging_it(tmp_path):
         run.wait_for(lambda: "streamfit_feed_lag_files" in scrape(run.metrics_url))
         family = run.family()
 
-        next(each for each in family if each.name() == "java").suspend()
+        next(each for each, name in of_living(family, psutil.Process.name).items() if name == "java").suspend()
 
         assert "Spark's JVM has not answered for 2s (`stall_timeout`)" in run.finish(expect=1)
         wait_until(lambda: are_gone(family))

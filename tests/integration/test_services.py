@@ -11,7 +11,7 @@ from kafka import KafkaAdminClient
 
 from tests.services import spark_kafka_jars
 from tests.services.process import Jvm, ServiceError, accepts_connections
-from tests.support import wait_until
+from tests.support import of_living, wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tests.services"]
@@ -49,7 +49,8 @@ def test_both_servers_listen_on_loopback_only_and_sigterm_leaves_nothing(launch,
         assert admin.list_topics() == []
     assert addresses["hdfs"].startswith("hdfs://127.0.0.1:")
     assert accepts_connections(int(addresses["hdfs"].rpartition(":")[2]))
-    assert {socket.laddr.ip for child in children for socket in child.net_connections()} == {"127.0.0.1"}
+    sockets = of_living(children, psutil.Process.net_connections)
+    assert {socket.laddr.ip for each in sockets.values() for socket in each} == {"127.0.0.1"}
 
     command.terminate()
 

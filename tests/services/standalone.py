@@ -14,7 +14,7 @@ import psutil
 
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM, LOOPBACK, accepts_connections, free_ports
-from tests.support import wait_until
+from tests.support import of_living, wait_until
 
 
 class Standalone:
@@ -71,11 +71,14 @@ class Standalone:
         return self._daemons[1].pid
 
     def executors(self) -> list[psutil.Process]:
-        return [child for child in psutil.Process(self.worker_pid).children() if child.name() == "java"]
+        names = of_living(psutil.Process(self.worker_pid).children(), psutil.Process.name)
+        return [child for child, name in names.items() if name == "java"]
 
     def executor_of(self, node: psutil.Process) -> psutil.Process:
         """A node inherits its executor's working directory, and keeps it as an orphan."""
-        (executor,) = (each for each in self.executors() if each.cwd() == node.cwd())
+        (executor,) = (
+            each for each, cwd in of_living(self.executors(), psutil.Process.cwd).items() if cwd == node.cwd()
+        )
         return executor
 
     def nodes(self) -> list[psutil.Process]:

@@ -91,6 +91,7 @@ def test_spark_reads_in_every_mode_without_the_files_and_shows_no_secret(kafka, 
     results = json.loads(written[tmp_path / "results.json"])
     assert results["values"] == [[0, 1, 2]] * 4
     assert "Authentication failed" in results["error"]
+    assert any("org.apache.spark.deploy.SparkSubmit" in command for command in results["commands"])
     assert "sasl.jaas.config = [hidden]" in log
     assert "kafka.sasl.jaas.config=*********(redacted)" in log
     assert "KafkaScan" in written[tmp_path / "pages.txt"]  # the pages do show the queries' plans

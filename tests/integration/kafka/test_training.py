@@ -4,7 +4,6 @@ import json
 import time
 import uuid
 from collections import Counter
-from contextlib import suppress
 from functools import partial
 
 import psutil
@@ -19,7 +18,7 @@ from tests import models
 from tests.integration.harness import Job, await_rows, rejects, scrape, store_at, tallies
 from tests.integration.kafka.support import secrets_of, transactions
 from tests.services import spark_kafka_jars
-from tests.support import wait_until
+from tests.support import of_living, wait_until
 
 
 def events(ids):
@@ -155,9 +154,7 @@ def test_a_secured_topic_goes_through_two_workers_to_hdfs_and_survives_a_kill(sp
         first = job.start("train", "--verbose")
         first.wait_for(lambda: store.head().batches >= 2)
         exposed = [str(scrape(first.metrics_url))]
-        for process in first.family():
-            with suppress(psutil.NoSuchProcess):  # Spark's helpers come and go
-                exposed.append(" ".join(process.cmdline()))
+        exposed += map(" ".join, of_living(first.family(), psutil.Process.cmdline).values())
         first.process.kill()
         assert store.head().rows.read < 3000
 

@@ -22,6 +22,7 @@ from tests.integration.kafka.support import (
 )
 from tests.services import spark_kafka_jars
 from tests.services.process import LIGHT_JVM
+from tests.support import of_living
 
 
 def read_securely(directory):
@@ -53,7 +54,7 @@ def read_securely(directory):
     with pytest.raises(StreamingQueryException) as caught:
         drain(refused, directory / "checkpoint-refused")
     results["error"] = str(caught.value)
-    results["commands"] = [child.cmdline() for child in psutil.Process().children(recursive=True)]
+    results["commands"] = list(of_living(psutil.Process().children(recursive=True), psutil.Process.cmdline).values())
 
     api = f"api/v1/applications/{spark.sparkContext.applicationId}"
     pages = [
