@@ -9,6 +9,7 @@ import psutil
 import pytest
 from kafka import KafkaAdminClient
 
+from tests.integration.harness import are_gone
 from tests.services import spark_kafka_jars
 from tests.services.process import Jvm, ServiceError, accepts_connections
 from tests.support import of_living, wait_until
@@ -32,13 +33,6 @@ def launch(tmp_path):
         process.communicate()
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 def test_both_servers_listen_on_loopback_only_and_sigterm_leaves_nothing(launch, tmp_path):
     command = launch("kafka", "hdfs")
     addresses = json.loads(command.stdout.readline())
@@ -56,7 +50,7 @@ def test_both_servers_listen_on_loopback_only_and_sigterm_leaves_nothing(launch,
 
     assert command.wait(30) == 0
     assert command.stdout.read() == b""
-    assert all(is_gone(child) for child in children)
+    assert are_gone(children)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -70,7 +64,7 @@ def test_a_signal_while_starting_leaves_no_process(launch, number):
     command.send_signal(number)
 
     assert command.wait(30) == {signal.SIGINT: 0, signal.SIGKILL: -9}[number]
-    wait_until(lambda: all(is_gone(child) for child in children))
+    wait_until(lambda: are_gone(children))
 
 
 def test_an_unknown_server_is_refused():

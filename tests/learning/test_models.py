@@ -63,6 +63,21 @@ def own_step(kind=OwnStep):
     return model
 
 
+class Branching(OwnStep):
+    """Under `tf.function`, a step may branch on a tensor, as it may in `fit`."""
+
+    @tf.function
+    def train_step(self, data):
+        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
+        if tf.shape(x)[0] < 8:
+            y *= 2
+        return super().train_step((x, y))
+
+
+def branching():
+    return own_step(Branching)
+
+
 def test_a_sequential_model_without_an_input_gets_its_columns_side_by_side(nodes):
     data = rows(20)
     columns = {name: data["x"][:, index] for index, name in enumerate("abc")} | only(data, "kind")
@@ -102,32 +117,10 @@ def test_labels_are_matched_with_outputs_by_name(nodes):
     assert_same_weights(job.state(), model)
 
 
-def test_a_models_own_train_step_is_what_runs(nodes):
+@pytest.mark.parametrize("builder", [own_step, branching])
+def test_a_models_own_train_step_is_what_runs(nodes, builder):
     data = rows(20)
-    job, model = Job(nodes(1), own_step, data), built(own_step)
-
-    job.train(data)
-
-    keras_steps(model, data, by_name("x"))
-    assert_same_weights(job.state(), model)
-
-
-class Branching(OwnStep):
-    @tf.function
-    def train_step(self, data):
-        x, y, _ = keras.utils.unpack_x_y_sample_weight(data)
-        if tf.shape(x)[0] < 8:
-            y *= 2
-        return super().train_step((x, y))
-
-
-def branching():
-    return own_step(Branching)
-
-
-def test_a_step_under_tf_function_may_branch_on_a_tensor_as_it_may_in_fit(nodes):
-    data = rows(20)
-    job, model = Job(nodes(1), branching, data), built(branching)
+    job, model = Job(nodes(1), builder, data), built(builder)
 
     job.train(data)
 
