@@ -14,7 +14,7 @@ import pandas as pd
 from pyspark.sql import SparkSession
 
 from benchmarks.measuring import IMAGES
-from streamfit.demo.template import model as demo
+from streamfit.cli.demo.template import model as demo
 
 BLOCK = 256
 FEATURES = (*demo.WORDS, *demo.HOURS)
@@ -32,7 +32,7 @@ PLOT = IMAGES / "flights.png"
 
 
 def load() -> pd.DataFrame:
-    flights = pd.read_csv(str(files("streamfit.demo") / "flights2013.csv.gz")).dropna(subset=["arr_delay"])
+    flights = pd.read_csv(str(files("streamfit.cli.demo") / "flights2013.csv.gz")).dropna(subset=["arr_delay"])
     hours = {"departure_hour": flights.sched_dep_time // 100, "arrival_hour": flights.sched_arr_time // 100}
     return flights.assign(late=flights.arr_delay >= 15, **hours).reset_index(drop=True)
 

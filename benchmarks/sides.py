@@ -13,8 +13,8 @@ from pyspark.sql import DataFrame, SparkSession
 
 import streamfit
 from streamfit.config.settings import ModelSettings
-from streamfit.driver.state import BatchDone
-from streamfit.learning.schedule import Schedule
+from streamfit.observability.state import BatchDone
+from streamfit.protocol.schedule import Schedule
 from streamfit_connectors.records.contract import Column
 
 TRIGGER_MS = 50

@@ -9,8 +9,8 @@ from pyspark.sql import SparkSession
 from benchmarks import clicks
 from benchmarks.measuring import spread
 from benchmarks.sides import Feed, with_streamfit
-from streamfit.checkpoints.deltas import KINDS
-from streamfit.checkpoints.manifest import Manifest
+from streamfit.store.deltas import KINDS
+from streamfit.store.manifest import Manifest
 
 ROWS = 1000
 _FILES_AT_ONCE = 8

@@ -3,6 +3,8 @@ from contextlib import suppress
 
 import psutil
 
+NODE_MODULES = ("streamfit.cluster.supervisor", "streamfit.worker.server")
+
 
 def wait_until(condition, timeout=90):
     """Returns the condition's first true value."""

@@ -5,7 +5,7 @@ The names in `__all__` are the public interface. Importing this package loads ne
 
 from typing import TYPE_CHECKING, Any
 
-from streamfit.errors import (
+from streamfit.protocol.errors import (
     CheckpointError,
     ClusterError,
     ConfigError,
@@ -17,7 +17,7 @@ from streamfit.errors import (
 )
 
 if TYPE_CHECKING:
-    from streamfit.scoring.frames import predict
+    from streamfit.serving.predict.frames import predict
     from streamfit.trainer import Trainer
 
 __all__ = [
@@ -41,7 +41,7 @@ def __getattr__(name: str) -> Any:
 
         return Trainer
     if name == "predict":
-        from streamfit.scoring.frames import predict
+        from streamfit.serving.predict.frames import predict
 
         return predict
     raise AttributeError(f"module 'streamfit' has no attribute {name!r}")

@@ -9,21 +9,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from streamfit.checkpoints.store import Store
+from streamfit.cluster.transport import host_and_port
 from streamfit.config.code import Code, capture, load_in_driver, locate
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.config.settings import Settings
 from streamfit.config.sources import Source, parse_attached_source
-from streamfit.driver.exporting import export_model
-from streamfit.driver.feeds.choice import Attachment
-from streamfit.driver.service import Service
-from streamfit.driver.state import ServiceState
-from streamfit.errors import CheckpointError, ConfigError
-from streamfit.metrics.collector import StateCollector
-from streamfit.metrics.scalars import Scalars
-from streamfit.metrics.server import MetricsServer
-from streamfit.metrics.status import StatusPage
-from streamfit.wire import host_and_port
+from streamfit.engine.service import Service
+from streamfit.observability.collector import StateCollector
+from streamfit.observability.scalars import Scalars
+from streamfit.observability.server import MetricsServer
+from streamfit.observability.state import ServiceState
+from streamfit.observability.status import StatusPage
+from streamfit.protocol.errors import CheckpointError, ConfigError
+from streamfit.serving.export import export_model
+from streamfit.sources.choice import Attachment
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 
 if TYPE_CHECKING:

@@ -13,6 +13,7 @@ from streamfit.cli.session import spark_session
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import Job
 from tests.services import Hdfs, Standalone, fashion
+from tests.support import NODE_MODULES
 
 COPIES = 17
 ALLOWED_MB = {"executor JVM": 1400, "task": 600, "node": 1500, "driver": 400}
@@ -21,7 +22,8 @@ UPLOADER = {"spark.master": "local[1]", "spark.ui.enabled": "false", "spark.driv
 
 def kind_of(process):
     command = " ".join(process.cmdline())
-    return "executor JVM" if process.name() == "java" else "node" if "streamfit.node" in command else "task"
+    is_node = any(module in command for module in NODE_MODULES)
+    return "executor JVM" if process.name() == "java" else "node" if is_node else "task"
 
 
 def train(folder, standalone, path):

@@ -14,11 +14,11 @@ import psutil
 import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
-from streamfit.checkpoints.store import Store
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM
-from tests.support import of_living, wait_until
+from tests.support import NODE_MODULES, of_living, wait_until
 
 REPOSITORY = Path(__file__).parents[2]
 RUN_MARK = "STREAMFIT_TEST_RUN"
@@ -108,7 +108,7 @@ def nodes_under(pid):
 
 def nodes_among(processes):
     commands = of_living(processes, psutil.Process.cmdline)
-    return [process for process, words in commands.items() if any(word.startswith("streamfit.node.") for word in words)]
+    return [process for process, words in commands.items() if any(word in NODE_MODULES for word in words)]
 
 
 def are_gone(processes):

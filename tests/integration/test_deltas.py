@@ -4,8 +4,8 @@ from functools import partial
 import pytest
 
 import streamfit
-from streamfit.checkpoints import deltas, repairs
 from streamfit.config.settings import CheckpointSettings
+from streamfit.store import deltas, repairs
 from tests import models
 from tests.integration.harness import drop, id_csv, store_at, tallies
 

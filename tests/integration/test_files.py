@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import streamfit
-from streamfit.driver.feeds import files
+from streamfit.sources.files import batch as files
 from tests import models
 from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until

@@ -8,12 +8,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from streamfit.checkpoints.store import Store
-from streamfit.driver.feeds import contents, files
+from streamfit.sources.files import batch as files
+from streamfit.sources.files import contents
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import Job, await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
-from tests.unit.checkpoints.support import train, writer_of
+from tests.unit.store.support import train, writer_of
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import streamfit
-from streamfit.wire import Client, Peer
+from streamfit.cluster.transport import Client, Peer
 from tests import models
 from tests.integration.harness import are_gone, await_rows, drop, id_csv, node_processes, scrape, tallies
 from tests.support import wait_until

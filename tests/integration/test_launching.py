@@ -8,8 +8,8 @@ from importlib.resources import files
 
 import pytest
 
+from streamfit.cli.launching.checks import Checks
 from streamfit.config.job import load_job
-from streamfit.launching.checks import Checks
 from tests.integration.harness import REPOSITORY, Job, Run, drop, id_csv, store_at
 from tests.services.process import LIGHT_JVM
 
@@ -30,7 +30,7 @@ def test_init_writes_a_job_that_is_submitted_to_a_standalone_cluster_and_learns(
         environment = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "SPARK_LOCAL_IP": "127.0.0.1"}
         return Run([sys.executable, "-m", "streamfit", *arguments], tmp_path, environment).finish()
 
-    lines = gzip.decompress((files("streamfit.demo") / "flights2013.csv.gz").read_bytes()).splitlines()[:20_000]
+    lines = gzip.decompress((files("streamfit.cli.demo") / "flights2013.csv.gz").read_bytes()).splitlines()[:20_000]
     (tmp_path / "flights.csv").write_bytes(b"\n".join([lines[0].replace(b"dest,", b"to/'{x}',"), *lines[1:]]))
     assert "as one of 3 classes" in streamfit("init", "flights.csv", "--label", "origin", "--into", "my job")
     options = [word for key, value in standalone.conf(1).items() for word in ("--conf", f"{key}={value}")]

@@ -4,11 +4,11 @@ import datetime as dt
 import math
 from collections import Counter
 
-from streamfit.checkpoints.manifest import NOTHING, Position
-from streamfit.driver.feeds.decoding import Decoding
-from streamfit.driver.feeds.drops import files_at
-from streamfit.driver.feeds.files import FileBatch
-from streamfit.driver.transforms.transform import Output
+from streamfit.sources.decoding import Decoding
+from streamfit.sources.files.batch import FileBatch
+from streamfit.sources.files.directory import files_at
+from streamfit.sources.transforms.transform import Output
+from streamfit.store.manifest import NOTHING, Position
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.formats import FormatOptions, make_format
 from tests.integration.harness import tallies

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import streamfit
-from streamfit.publishing.versions import Versions
+from streamfit.serving.versions import Versions
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import drop, store_at
 from tests.support import wait_until

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import streamfit
-from streamfit.checkpoints import repairs
 from streamfit.config.settings import CheckpointSettings
-from streamfit.publishing.versions import Versions
+from streamfit.serving.versions import Versions
+from streamfit.store import repairs
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import open_folder
 from tests import models

@@ -3,8 +3,8 @@
 import pytest
 
 from streamfit import InputError
-from streamfit.driver.feeds.query_errors import classify
-from streamfit.driver.retries import cause_of
+from streamfit.protocol.errors import transient_domain
+from streamfit.sources.query_errors import classify
 
 KAFKA = "org.apache.kafka.common.errors."
 HADOOP = "org.apache.hadoop.security."
@@ -39,7 +39,7 @@ def thrown(spark):
     ],
 )
 def test_a_failure_that_may_pass_is_retried_under_its_cause_whatever_its_text(thrown, name, cause):
-    assert cause_of(classify(thrown(name, MISLEADING), MISLEADING)) == cause
+    assert transient_domain(classify(thrown(name, MISLEADING), MISLEADING)) == cause
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 import streamfit
-from streamfit.checkpoints import repairs
-from streamfit.checkpoints.writer import Writer
 from streamfit.config.settings import CheckpointSettings
+from streamfit.store import repairs
+from streamfit.store.writer import Writer
 from tests.integration.harness import await_rows, drop, id_csv, store_at, tallies
 
 SETTINGS = CheckpointSettings(path="unused")

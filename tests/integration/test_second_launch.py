@@ -6,13 +6,13 @@ from contextlib import suppress
 import pytest
 
 import streamfit
-from streamfit.checkpoints import signals
-from streamfit.checkpoints.epochs import newest_epoch
-from streamfit.checkpoints.writer import Writer
+from streamfit.cluster.halt import Halt
+from streamfit.cluster.nodes import Cluster
 from streamfit.config.settings import CheckpointSettings
-from streamfit.driver import takeover
-from streamfit.driver.cluster import Cluster
-from streamfit.driver.halt import Halt
+from streamfit.engine import takeover
+from streamfit.store import signals
+from streamfit.store.fencing import newest_epoch
+from streamfit.store.writer import Writer
 from tests.integration.harness import await_rows, drop, id_csv, store_at, tallies
 from tests.integration.kafka.support import secured
 

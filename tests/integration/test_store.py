@@ -11,9 +11,9 @@ from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.spark.logs import QueryLog
 from tests.integration.harness import drop
-from tests.unit.checkpoints import test_contract as store
-from tests.unit.checkpoints.support import model_at, train, writer_of
 from tests.unit.filesystems import test_contract as folders
+from tests.unit.store import test_contract as store
+from tests.unit.store.support import model_at, train, writer_of
 
 ODD_FOLDER = "a b%20[é]*"
 

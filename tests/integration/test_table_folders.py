@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import streamfit
-from streamfit.checkpoints.manifest import NOTHING
 from streamfit.config.sources import parse_source
-from streamfit.driver.feeds.choice import Attachment, choose_feed
-from streamfit.driver.feeds.drops import files_at
-from streamfit.driver.sampling import with_first_batch
+from streamfit.sources.choice import Attachment, choose_feed
+from streamfit.sources.files.directory import files_at
+from streamfit.sources.sampling import with_first_batch
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import await_rows, drop, id_csv, scrape, store_at, tallies

@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from streamfit.checkpoints.manifest import NOTHING, Position
-from streamfit.driver.feeds.decoding import Decoding
-from streamfit.driver.feeds.files import FileBatch
+from streamfit.sources.decoding import Decoding
+from streamfit.sources.files.batch import FileBatch
+from streamfit.store.manifest import NOTHING, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.formats import FormatOptions, make_format
 from tests.integration.harness import drop, id_csv

@@ -8,8 +8,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from streamfit.checkpoints import signals
-from streamfit.checkpoints.store import Store
+from streamfit.store import signals
+from streamfit.store.reader import Store
 from streamfit.tfos.alias import write_alias
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import REPOSITORY, Job, id_csv, scrape, spark_submit, tallies

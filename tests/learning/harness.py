@@ -13,8 +13,8 @@ from pyspark import cloudpickle
 
 from streamfit.config.code import Pickled, Sources
 from streamfit.config.keywords import settings_from_keywords
-from streamfit.learning.schedule import first_row_of
-from streamfit.learning.signature import Signature
+from streamfit.protocol.schedule import first_row_of
+from streamfit.protocol.schema import Signature
 from streamfit_connectors.records.arrays import arrow_type
 
 _REPLY_SECONDS = 120
@@ -131,10 +131,10 @@ class Job:
             start += count
         return grants
 
-    def train(self, data, splits=None, xla=False, careful=False):
+    def train(self, data, splits=None, xla=False, check_every_step=False):
         """One micro-batch, with a round for each split."""
         grants = self.stage(data, splits)
-        self.nodes.everywhere("begin", xla=xla, careful=careful)
+        self.nodes.everywhere("begin", xla=xla, check_every_step=check_every_step)
         for grant in grants[:-1]:
             self.nodes.everywhere("train", grants=[grant], final=False)
         return self._finish(grants[-1:])

@@ -7,15 +7,15 @@ import pyarrow as pa
 from streamfit.learning import state
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
-from streamfit.learning.export import export
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model
 from streamfit.learning.roles import column_roles
-from streamfit.learning.schedule import Schedule
-from streamfit.learning.signature import to_fields
-from streamfit.node.rows import RowQueue
-from streamfit.scoring.bundle import Bundle
-from streamfit.scoring.scorer import Model
+from streamfit.protocol.schedule import Schedule
+from streamfit.protocol.schema import to_fields
+from streamfit.serving.export_process import export
+from streamfit.serving.predict.bundle import Bundle
+from streamfit.serving.predict.scorer import Model
+from streamfit.worker.rows import RowQueue
 from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.records.conform import conform, conform_objects, infer_objects
 from tests.learning.harness import code, settings

@@ -11,15 +11,15 @@ from types import SimpleNamespace
 import tensorflow as tf
 from tensorflow.python.framework.config import disable_op_determinism
 
-from streamfit.errors import ModelError, StreamfitError
-from streamfit.node import training
-from streamfit.node.staging import Staging
+from streamfit.protocol.errors import ModelError, StreamfitError
+from streamfit.worker import training
+from streamfit.worker.row_buffer import RowBuffer
 
 
 class Node:
     def __init__(self, folder):
         orders = SimpleNamespace(threads=1)
-        self.runner = SimpleNamespace(folder=folder, orders=orders, staging=Staging(folder), blobs={})
+        self.runner = SimpleNamespace(folder=folder, orders=orders, staging=RowBuffer(folder), blobs={})
         self.program = training.Training(self.runner)
 
     def start(self, **arguments):

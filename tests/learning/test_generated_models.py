@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 
-from streamfit.publishing.versions import CARD
+from streamfit.serving.versions import CARD
 from tests.learning.generated import Plan, unnest
 from tests.learning.local import LocalJob, assert_same_model, predictions
 from tests.learning.reference import built

@@ -54,7 +54,7 @@ def test_a_gradient_that_overflows_only_adams_slots_is_found_by_the_careful_reru
     assert not job.train(data)["finite"]
 
     job.load(start)
-    report = job.train(data, careful=True)
+    report = job.train(data, check_every_step=True)
 
     assert (report["trained"], report["skipped"], report["finite"]) == (16, 8, True)
     assert all(np.isfinite(each).all() for each in job.state().training.values())

@@ -8,9 +8,9 @@ import tensorflow as tf
 from keras import layers
 
 from streamfit import ConfigError
-from streamfit.checkpoints.fingerprint import require_same_model
-from streamfit.learning.saved_model import serving_names
-from streamfit.publishing.versions import CARD
+from streamfit.serving.saved_model import serving_names
+from streamfit.serving.versions import CARD
+from streamfit.store.fingerprint import require_same_model
 from tests.learning.local import LocalJob, compiled, predictions
 
 RECORDS = [{"a": 1, "b": 2, "c": 3, "pet": "cat", "y": 0.0, "z": 1.0}]

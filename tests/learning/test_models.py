@@ -7,7 +7,7 @@ import tensorflow as tf
 from keras import layers
 
 from streamfit import ConfigError, InputError
-from streamfit.learning.export import export
+from streamfit.serving.export_process import export
 from tests.learning.harness import Job
 from tests.learning.reference import WORDS, assert_same_weights, built, by_name, keras_steps, only, rows, tensor
 

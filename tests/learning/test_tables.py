@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 from streamfit import ConfigError
-from streamfit.checkpoints.deltas import KINDS, applied, delta_name
+from streamfit.store.deltas import KINDS, applied, delta_name
 from tests.learning.harness import Job
 from tests.learning.reference import assert_same_weights, built, by_name, keras_steps, rows
 

@@ -14,7 +14,7 @@ import psutil
 
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM, LOOPBACK, accepts_connections, free_ports
-from tests.support import of_living, wait_until
+from tests.support import NODE_MODULES, of_living, wait_until
 
 
 class Standalone:
@@ -87,7 +87,7 @@ class Standalone:
         return [
             process
             for process, words in commands
-            if any(word.startswith("streamfit.node.") for word in words)
+            if any(word in NODE_MODULES for word in words)
             and any(word.startswith(f"{self._directory}/local/") for word in words)
         ]
 

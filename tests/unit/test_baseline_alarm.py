@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from streamfit.checkpoints.manifest import BaselineWatch
-from streamfit.quality import baseline
+from streamfit.engine.policies import baseline
+from streamfit.store.manifest import BaselineWatch
 
 
 def watched(losses, per_batch, measured=(2.0, 0.0)):
@@ -15,7 +15,7 @@ def watched(losses, per_batch, measured=(2.0, 0.0)):
         watch, warning = baseline.observe(watch, steps, measured, 50_000)
         watch = BaselineWatch.model_validate_json(watch.model_dump_json())
         warnings += filter(None, [warning])
-    return baseline.is_far_worse(watch), warnings
+    return watch.is_far_worse, warnings
 
 
 @pytest.mark.parametrize(("per_batch", "count"), [(1, 3), (730, 3), (10**6, 1)])

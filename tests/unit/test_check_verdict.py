@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from streamfit import InputError
+from streamfit.cli.launching.findings import judge_rejects
 from streamfit.config.job import load_job
-from streamfit.driver.accounts import Outcome
-from streamfit.launching.findings import judge_rejects
+from streamfit.engine.accounts import Outcome
 from tests.integration.harness import Job
 
 

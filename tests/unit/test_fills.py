@@ -1,7 +1,7 @@
 import pytest
 
-from streamfit.quality.fills import FillWatch
-from streamfit.tasks.dealing import Seal
+from streamfit.engine.policies.fills import FillWatch
+from streamfit.ingest.routing import SplitReport
 from streamfit_connectors.records.contract import Column
 from tests.unit.test_partitions import runs_of
 
@@ -17,7 +17,7 @@ def test_a_renamed_field_with_a_fill_gets_one_warning_each_time_that_it_goes(nam
     watch = FillWatch()
 
     def observe(field):
-        seal = Seal((0,))
+        seal = SplitReport((0,))
         for run in runs_of(name, content.replace("FIELD", field).encode(), *COLUMNS):
             seal.account(run, 0)
         return watch.observe(COLUMNS, seal.supplied, 600)

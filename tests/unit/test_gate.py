@@ -6,7 +6,7 @@ import pytest
 
 from streamfit import ConfigError
 from streamfit.config.settings import PublishSettings
-from streamfit.publishing import gate
+from streamfit.serving import gate
 
 HOUR, DAY = 3600, 86400
 

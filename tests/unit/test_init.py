@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from streamfit import InputError
+from streamfit.cli.launching.scaffold import write_job
 from streamfit.cli.main import app
 from streamfit.config.job import load_job
-from streamfit.launching.scaffold import write_job
 from streamfit_connectors.records.formats import make_format
 from tests.unit.records import writers
 

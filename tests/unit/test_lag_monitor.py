@@ -2,10 +2,11 @@
 
 import queue
 
-from streamfit.driver import monitor
-from streamfit.driver.monitor import AgeLimit, Monitor
-from streamfit.driver.state import Lag, ServiceState
-from streamfit.metrics.collector import StateCollector
+from streamfit.observability import monitor
+from streamfit.observability.collector import StateCollector
+from streamfit.observability.lag import Lag
+from streamfit.observability.monitor import AgeLimit, Monitor
+from streamfit.observability.state import ServiceState
 from tests.support import wait_until
 
 

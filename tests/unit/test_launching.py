@@ -9,9 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from streamfit import ConfigError, InputError
+from streamfit.cli.launching.scaffold import write_job
 from streamfit.cli.main import app
 from streamfit.config.job import load_job
-from streamfit.launching.scaffold import write_job
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 JOB = """\

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from streamfit import ConfigError
-from streamfit.checkpoints.manifest import NOTHING, Manifest, Rows
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.config.settings import ModelSettings, PublishSettings
-from streamfit.publishing import gate
-from streamfit.quality import drift, spikes
+from streamfit.engine.policies import drift, spikes
+from streamfit.serving import gate
+from streamfit.store.manifest import NOTHING, Manifest, Rows
 
 GUARDED = ModelSettings(label="y", spike_factor=3, spike_patience=3)
 

@@ -9,7 +9,7 @@ from streamfit import ConfigError
 from streamfit.cli.main import app
 from streamfit_connectors.filesystems.local import LocalFolder
 from tests.integration.harness import Job
-from tests.unit.checkpoints.support import train, writer_of
+from tests.unit.store.support import train, writer_of
 
 
 def reject(origin, cause="bad_value", **more):

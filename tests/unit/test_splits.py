@@ -7,19 +7,19 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from streamfit.checkpoints.manifest import NOTHING, Position
-from streamfit.driver.feeds.decoding import Decoding
-from streamfit.driver.feeds.files import FileBatch
-from streamfit.errors import ClusterError
-from streamfit.tasks import files
-from streamfit.tasks.dealing import Seal, Table
-from streamfit.tasks.decoding import DECODED
+from streamfit.ingest import files
+from streamfit.ingest.decoding import DECODED
+from streamfit.ingest.routing import BatchRouting, SplitReport
+from streamfit.protocol.errors import ClusterError
+from streamfit.sources.decoding import Decoding
+from streamfit.sources.files.batch import FileBatch
+from streamfit.store.manifest import NOTHING, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.contract import Cause, Column, Reject
 from streamfit_connectors.records.formats import FormatOptions, make_format
 
 CSV = make_format(FormatOptions(format="csv"))
-TABLE = Table("stage", (), (Column("id", "int32"),), 1)
+TABLE = BatchRouting("stage", (), (Column("id", "int32"),), 1)
 
 
 def batch_of(folder, transform=None):
@@ -53,11 +53,11 @@ def test_a_split_beyond_the_end_of_a_file_that_has_shrunk_fails_its_task(tmp_pat
 @pytest.mark.parametrize(("transform", "tag"), [(None, ()), (lambda frame: frame, (DECODED,))])
 def test_every_split_must_be_accounted_for(tmp_path, transform, tag):
     batch = batch_of(tmp_path, transform)
-    seals = {(number, *tag): Seal((number, *tag)) for number in range(2)}
+    seals = {(number, *tag): SplitReport((number, *tag)) for number in range(2)}
     batch.require_complete(seals)
 
     with pytest.raises(ClusterError, match=r"did not read .*a.csv"):
-        batch.require_complete({(0, *tag): seals[0, *tag], (1, 0, 0): Seal((1, 0, 0))})
+        batch.require_complete({(0, *tag): seals[0, *tag], (1, 0, 0): SplitReport((1, 0, 0))})
 
 
 def test_an_empty_part_that_spark_wrote_is_no_reject(tmp_path):
@@ -71,7 +71,7 @@ def test_an_empty_part_that_spark_wrote_is_no_reject(tmp_path):
 
 
 def test_a_common_cause_does_not_crowd_a_rare_one_out_of_the_sample():
-    seal = Seal((0,))
+    seal = SplitReport((0,))
     for position in range(500):
         seal.reject(Reject(position, Cause.BAD_VALUE, ""), 0)
     seal.reject(Reject(500, Cause.MALFORMED, ""), 0)
@@ -80,7 +80,7 @@ def test_a_common_cause_does_not_crowd_a_rare_one_out_of_the_sample():
 
 
 def test_the_offsets_that_were_read_keep_their_widest_gaps():
-    seal = Seal((0,))
+    seal = SplitReport((0,))
     for offsets in ([5, 6, 7], [8, 9, 20], []):
         seal.cover(np.array(offsets))
     assert seal.spans == [[5, 10], [20, 21]]

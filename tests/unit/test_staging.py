@@ -5,9 +5,9 @@ import random
 import pyarrow as pa
 import pytest
 
-from streamfit.learning.schedule import Schedule, first_row_of
-from streamfit.node.rows import RowQueue
-from streamfit.node.staging import Staging
+from streamfit.protocol.schedule import Schedule, first_row_of
+from streamfit.worker.row_buffer import RowBuffer
+from streamfit.worker.rows import RowQueue
 from streamfit_connectors.records.contract import Column
 
 
@@ -17,7 +17,7 @@ def numbers(*values):
 
 @pytest.mark.parametrize("memory", [0, 20, 1 << 20])
 def test_only_the_attempt_that_sealed_first_counts_whether_or_not_rows_spill(tmp_path, memory):
-    staging = Staging(tmp_path)
+    staging = RowBuffer(tmp_path)
     staging.open("now", memory)
     staging.put_rows([numbers(1)], "now", (0,), attempt=7)
     staging.put_rows([numbers(1, 2), numbers(3)], "now", (0,), attempt=8)
@@ -52,7 +52,7 @@ def test_bytes_stay_narrow_only_while_no_wider_rows_join_them():
 
 
 def test_a_task_of_an_abandoned_attempt_adds_nothing(tmp_path):
-    staging = Staging(tmp_path)
+    staging = RowBuffer(tmp_path)
     staging.open("now", 0)
 
     with pytest.raises(KeyError, match="is over"):

@@ -7,16 +7,15 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pytest
 
-from streamfit import storage
-from streamfit.checkpoints.manifest import Manifest, ModelRecord
-from streamfit.driver.exporting import exported
-from streamfit.driver.retries import cause_of
-from streamfit.errors import StorageError
-from streamfit.node.staging import Staging
-from streamfit.publishing.versions import Versions
+from streamfit.protocol import disks
+from streamfit.protocol.errors import StorageError, transient_domain
+from streamfit.serving.export import exported
+from streamfit.serving.versions import Versions
+from streamfit.store.manifest import Manifest, ModelRecord
+from streamfit.worker.row_buffer import RowBuffer
 from streamfit_connectors.filesystems.local import LocalFolder
 from tests.learning.harness import code, settings
-from tests.unit.checkpoints.support import assert_tidy, model_at, train, writer_of
+from tests.unit.store.support import assert_tidy, model_at, train, writer_of
 
 LARGE = bytes(200_000)
 
@@ -32,7 +31,7 @@ def refused(directory, setting):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
     (line,) = str(raised.value).splitlines()
     assert [part for part in (str(directory), setting, "File too large") if part not in line] == []
-    assert cause_of(raised.value) == "storage"
+    assert transient_domain(raised.value) == "storage"
 
 
 def test_a_commit_names_the_checkpoint_and_goes_through_once_there_is_room(tmp_path):
@@ -63,7 +62,7 @@ def test_a_version_names_the_publish_path_and_leaves_nothing_behind(tmp_path):
 def test_rows_that_could_not_be_spilled_fail_the_batch_and_not_the_next(tmp_path):
     rows = pa.record_batch({"bytes": [LARGE]})
     (tmp_path / "node").mkdir()
-    staging = Staging(tmp_path / "node")
+    staging = RowBuffer(tmp_path / "node")
     staging.open("first", 0)
 
     with refused(tmp_path, "spark.local.dir"):
@@ -76,16 +75,16 @@ def test_rows_that_could_not_be_spilled_fail_the_batch_and_not_the_next(tmp_path
 
 
 def test_a_probe_finds_a_scratch_folder_that_has_no_room(tmp_path):
-    storage.DRIVER_SCRATCH.require_room(tmp_path, 1)
+    disks.DRIVER_SCRATCH.require_room(tmp_path, 1)
 
     with refused(tmp_path, "TMPDIR"):
-        storage.DRIVER_SCRATCH.require_room(tmp_path, 1)
+        disks.DRIVER_SCRATCH.require_room(tmp_path, 1)
 
 
 def test_the_local_copy_on_its_way_to_hadoop_is_not_blamed_on_the_checkpoint():
     with (
         refused(tempfile.gettempdir(), "TMPDIR"),
-        storage.CHECKPOINT.writing("hdfs://cluster/checkpoint"),
+        disks.CHECKPOINT.writing("hdfs://cluster/checkpoint"),
         tempfile.TemporaryFile() as copy,
     ):
         copy.write(LARGE)

@@ -7,11 +7,11 @@ import sys
 from datetime import UTC, datetime
 from pathlib import Path
 
-from streamfit.checkpoints.manifest import Manifest
-from streamfit.checkpoints.store import Store
 from streamfit.cli.session import folders
 from streamfit.cli.terminal import harmless, spell_scores
 from streamfit.config.job import load_job
+from streamfit.store.manifest import Manifest
+from streamfit.store.reader import Store
 
 
 def status(file: Path, as_json: bool) -> None:

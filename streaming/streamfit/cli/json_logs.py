@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from streamfit.driver.state import BatchDone
+    from streamfit.observability.state import BatchDone
 
 
 def write(level: str, message: str, **fields: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from streamfit.errors import StreamfitError
+from streamfit.protocol.errors import StreamfitError
 
 app = typer.Typer(
     help="Keep a Keras model learning from a Spark stream, exactly once.",
@@ -54,7 +54,7 @@ def demo(
     verbose: Verbose = False,
 ) -> None:
     """Stream a year of flights through the service on local Spark."""
-    from streamfit.demo.run import run_demo
+    from streamfit.cli.demo.run import run_demo
 
     run_demo(directory, verbose)
 
@@ -66,17 +66,17 @@ def init(
     into: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path(),
 ) -> None:
     """Write a job file and a model for a sample of the data."""
-    from streamfit.cli import launching
+    from streamfit.cli.launching import commands
 
-    launching.init(sample, label, into)
+    commands.init(sample, label, into)
 
 
 @app.command()
 def check(job: Job, verbose: Verbose = False) -> None:
     """Try everything that can be tried without training."""
-    from streamfit.cli import launching
+    from streamfit.cli.launching import commands
 
-    launching.check(job, verbose)
+    commands.check(job, verbose)
 
 
 @app.command()
@@ -100,11 +100,11 @@ def submit(
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Spark's own output, and more of ours.")] = False,
 ) -> None:
     """Run the service through spark-submit, to which all other options go."""
-    from streamfit.cli import launching
+    from streamfit.cli.launching import commands
 
     action = ["check"] if only_check else ["train", *["--until-idle"] * until_idle, *["--json-logs"] * json_logs]
     both = ["--verbose"] * (verbose or "-v" in context.args)
-    launching.submit(job, [*context.args, *both], env, [*action, *both], dry_run)
+    commands.submit(job, [*context.args, *both], env, [*action, *both], dry_run)
 
 
 @app.command()

@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from streamfit.checkpoints import repairs, signals
-from streamfit.checkpoints.store import Store
 from streamfit.cli.session import folders
 from streamfit.cli.terminal import harmless
 from streamfit.config.job import load_job
-from streamfit.driver.exporting import export_model
-from streamfit.errors import ConfigError, StreamfitError
-from streamfit.publishing.publisher import publish_restored
-from streamfit.publishing.versions import Versions
+from streamfit.engine.publisher import publish_restored
+from streamfit.protocol.errors import ConfigError, StreamfitError
+from streamfit.serving.export import export_model
+from streamfit.serving.versions import Versions
+from streamfit.store import repairs, signals
+from streamfit.store.reader import Store
 from streamfit.tfos.alias import write_alias
 from streamfit_connectors.filesystems.locations import split_location
 

@@ -8,20 +8,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from streamfit.checkpoints.store import Store
 from streamfit.cli.session import spark_conf, spark_session
 from streamfit.cli.terminal import harmless, show_messages
+from streamfit.cluster.jobs import cancellable
 from streamfit.config.job import Job, load_job
-from streamfit.driver.exporting import export_model
-from streamfit.driver.feeds.choice import Attachment
-from streamfit.driver.feeds.drops import files_at
-from streamfit.driver.jobs import cancellable
-from streamfit.driver.transforms.transform import Output
-from streamfit.errors import CheckpointError, ConfigError, StreamfitError
-from streamfit.scoring.bundle import ModelPath
-from streamfit.scoring.files import InputFiles, columns_read
-from streamfit.scoring.frames import predict
-from streamfit.tasks.frames import ORIGIN
+from streamfit.ingest.frames import ORIGIN
+from streamfit.protocol.errors import CheckpointError, ConfigError, StreamfitError
+from streamfit.serving.export import export_model
+from streamfit.serving.predict.bundle import ModelPath
+from streamfit.serving.predict.files import InputFiles, columns_read
+from streamfit.serving.predict.frames import predict
+from streamfit.sources.choice import Attachment
+from streamfit.sources.files.directory import files_at
+from streamfit.sources.transforms.transform import Output
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from streamfit.checkpoints.manifest import Manifest
-from streamfit.checkpoints.rejects import StoredReject, committed_files, read_rejects
-from streamfit.checkpoints.store import Store
 from streamfit.cli.session import folders
 from streamfit.cli.terminal import harmless, show_messages
 from streamfit.config.job import load_job
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
+from streamfit.store.manifest import Manifest
+from streamfit.store.reader import Store
+from streamfit.store.rejects import StoredReject, committed_files, read_rejects
 from streamfit_connectors.records.contract import Cause
 
 _SHOWN_PER_CAUSE = 20

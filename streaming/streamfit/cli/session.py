@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 from streamfit.cli import spark_logs
 from streamfit.config.job import Job
 from streamfit.config.sources import KafkaSource
-from streamfit.errors import CheckpointError, ClusterError, ConfigError
+from streamfit.protocol.errors import CheckpointError, ClusterError, ConfigError
 from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import local_path, open_folder
@@ -140,7 +140,7 @@ def _require_java() -> None:
 
 
 def _reason(error: Exception, output: IO[bytes]) -> str:
-    from streamfit.driver.jobs import spark_message
+    from streamfit.cluster.jobs import spark_message
 
     output.seek(0)
     said = spark_message(Exception(output.read()[-200_000:].decode(errors="replace")))[-3000:]

@@ -8,12 +8,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from streamfit.checkpoints import signals
-from streamfit.checkpoints.store import Store
 from streamfit.cli.session import folders
 from streamfit.cli.terminal import harmless
 from streamfit.config.job import load_job
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
+from streamfit.store import signals
+from streamfit.store.reader import Store
 
 _LOOK_SECONDS = 10
 

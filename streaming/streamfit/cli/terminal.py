@@ -21,7 +21,8 @@ from streamfit.cli import json_logs
 from streamfit.config.quantities import spell_duration
 
 if TYPE_CHECKING:
-    from streamfit.driver.state import BatchDone, Lag, RejectedCause, ServiceState
+    from streamfit.observability.lag import Lag
+    from streamfit.observability.state import BatchDone, RejectedCause, ServiceState
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ANSI_STYLE = re.compile(r"\x1b\[[01]m")

@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from streamfit.cli import json_logs
+from streamfit.cli.launching.launcher import REMOTE_VARIABLE
 from streamfit.cli.session import spark_session, training_conf
 from streamfit.cli.terminal import progress, show_messages, spell_scores
+from streamfit.cluster.halt import Halt
 from streamfit.config.job import Job, load_job
-from streamfit.driver.halt import Halt
-from streamfit.errors import StreamfitError
-from streamfit.launching.launcher import REMOTE_VARIABLE
+from streamfit.protocol.errors import StreamfitError
 from streamfit.trainer import Trainer
 
 log = logging.getLogger("streamfit")

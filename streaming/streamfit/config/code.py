@@ -20,7 +20,7 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 from streamfit.config.validation import nearest
-from streamfit.errors import ConfigError, ModelError
+from streamfit.protocol.errors import ConfigError, ModelError
 
 Function = Callable[..., Any]
 

@@ -21,7 +21,7 @@ from streamfit.config.settings import (
 )
 from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
 from streamfit.config.validation import nearest, validate
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.records.text import decode
 
 _SECTIONS = ("model", "source", "cluster", "checkpoint", "publish", "metrics", "spark")

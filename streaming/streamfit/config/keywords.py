@@ -14,7 +14,7 @@ from streamfit.config.settings import (
     Settings,
 )
 from streamfit.config.validation import nearest, validate
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 
 _PLACES = {
     **{key: ("model", key) for key in ModelSettings.model_fields},

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 from streamfit.config.quantities import Interval, parse_size
 from streamfit.config.settings import Count, Location, join_dotted_keys
 from streamfit.config.validation import nearest, validate
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.kafka.settings import KafkaOptions
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.formats import FormatOptions

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 
 Model = TypeVar("Model", bound=BaseModel)
 Place = tuple[str, ...]

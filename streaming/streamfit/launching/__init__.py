@@ -1,1 +1,1 @@
-"""Gets a job from a file to a cluster: writing one, checking it and submitting it."""
+"""The entry point of the scripts that `streamfit submit` writes. They are kept, so its name must stay."""

@@ -1,85 +1,18 @@
-"""The one Python file that spark-submit is given. For a driver on another host, it carries the job inside it."""
-
-from __future__ import annotations
+"""Runs a submitted job in its driver."""
 
 import base64
-import hashlib
 import io
 import os
 import sys
 import zipfile
-from collections.abc import Mapping
-from pathlib import Path
 
-from streamfit.config.job import Job
-from streamfit.config.sources import KafkaSource
-from streamfit.errors import ConfigError, Superseded
-
-_SCRIPT = """\
-# Written by `streamfit submit`.
-from streamfit.launching.launcher import launch
-
-launch({payload!r})
-"""
-REMOTE_VARIABLE = "STREAMFIT_REMOTE_DRIVER"
-
-
-def write_launcher(files: Mapping[str, bytes]) -> Path:
-    """It is named by its content and kept, so that a printed command can be run later."""
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as packed:
-        for name, data in sorted(files.items()):
-            packed.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
-    text = _SCRIPT.format(payload=base64.b64encode(archive.getvalue()).decode() if files else "")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "streamfit", "submitted")
-    file = cache / hashlib.sha256(text.encode()).hexdigest()[:16] / "streamfit_driver.py"
-    try:
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        (partial := file.with_suffix(f".{os.getpid()}")).write_text(text)
-        partial.replace(file)
-    except OSError as error:
-        raise ConfigError(
-            f"{file} cannot be written: {error.strerror}. XDG_CACHE_HOME chooses another place."
-        ) from None
-    return file
-
-
-def files_to_ship(job: Job) -> dict[str, bytes]:
-    """The job file, its code and the small files that it names by relative paths. Secrets are never shipped."""
-    folder = job.file.parent.resolve()
-    places = {"checkpoint.path": job.settings.checkpoint.path, "source.path": getattr(job.source, "path", None)}
-    if publish := job.settings.publish:
-        places |= {"publish.path": publish.path, "publish.holdout": publish.holdout}
-    for key in (key for key in places if key in job.relative_paths):
-        raise ConfigError(
-            f"{key} is relative to the job file, and in cluster mode the driver is on another host. Use a Hadoop "
-            "path such as hdfs:///..., or file:///... for a directory that every host mounts."
-        )
-    paths = []
-    for key, reference in (("model.builder", job.builder), ("source.transform", job.source.transform)):
-        if isinstance(reference, str) and (sources := getattr(job.code(reference, key), "sources", None)):
-            paths += [Path(sources.folder or "", name).resolve() for name in sources.files]
-    if "model.warm_start" in job.relative_paths:
-        paths.append(Path(str(job.settings.model.warm_start).removeprefix("file:")))
-    if isinstance(job.source, KafkaSource):
-        security = job.source.security
-        public = [security.ca_file, security.certificate_file if security.key_file else None]
-        paths += [path for path in public if path and path.is_relative_to(job.file.parent)]
-    if outside := [path for path in paths if not path.resolve().is_relative_to(folder)]:
-        raise ConfigError(
-            f"{outside[0]} cannot be shipped, as it is outside the job file's folder. Move it, or install it."
-        )
-    try:
-        shipped = {str(path.resolve().relative_to(folder)): path.read_bytes() for path in paths}
-        return shipped | {job.file.name: job.file.read_bytes()}
-    except OSError as error:
-        raise ConfigError(f"{error.filename} cannot be shipped: {error.strerror}.") from None
+from streamfit.cli.launching.launcher import REMOTE_VARIABLE
+from streamfit.cli.main import main
+from streamfit.protocol.errors import Superseded
 
 
 def launch(payload: str) -> None:
-    """Runs in the driver. The job is unpacked into the container's own directory, beside what `--files` brought."""
-    from streamfit.cli.main import main
-
+    """Unpacks the job into the container's own directory, beside what `--files` brought, and runs it."""
     if payload:
         zipfile.ZipFile(io.BytesIO(base64.b64decode(payload))).extractall()
         os.environ[REMOTE_VARIABLE] = "1"

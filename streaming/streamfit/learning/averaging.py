@@ -10,13 +10,15 @@ import tensorflow as tf
 
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import is_float
-from streamfit.learning.tables import Table, merged
+from streamfit.learning.tables import SparseEmbedding, merged
 
 
 class Averaging:
     """Each node counts by the rows that it has learned."""
 
-    def __init__(self, group: Group, dtype: Any, weights: Sequence[keras.Variable], tables: Sequence[Table]) -> None:
+    def __init__(
+        self, group: Group, dtype: Any, weights: Sequence[keras.Variable], tables: Sequence[SparseEmbedding]
+    ) -> None:
         self._group = group
         self._dtype = dtype
         self._tables = [(table, tf.Variable(table.weight.value)) for table in tables]

@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from streamfit.learning.objective import is_summed
 from streamfit.learning.packing import model_data
-from streamfit.learning.signature import Signature
+from streamfit.protocol.schema import Signature
 
 log = logging.getLogger("streamfit")
 _MOST_VALUES = 1 << 18

@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from streamfit.config.settings import ModelSettings
-from streamfit.errors import ConfigError
 from streamfit.learning import masking
 from streamfit.learning.inputs import BoundInputs, bind_inputs
 from streamfit.learning.labels import Output, describe_outputs, label_column, match_labels
@@ -18,8 +17,9 @@ from streamfit.learning.models import create_variables
 from streamfit.learning.objective import forward, has_own_step
 from streamfit.learning.packing import column_specs, model_data
 from streamfit.learning.probing import Probe
-from streamfit.learning.signature import LabelLayout, Padding, Signature, Use
 from streamfit.learning.source_columns import SourceColumns
+from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.schema import LabelLayout, Padding, Signature, TensorBinding
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import listing, sources
 
@@ -137,7 +137,7 @@ class _ColumnList:
         self._settings = settings
         self.columns: list[Column] = []
 
-    def use(self, wanted: Column) -> Use:
+    def use(self, wanted: Column) -> TensorBinding:
         column = replace(
             wanted,
             dtype=wanted.dtype if wanted.dtype != "bfloat16" else "float32",
@@ -150,9 +150,9 @@ class _ColumnList:
         for index, other in enumerate(self.columns):
             if sources(other) == sources(column):
                 self.columns[index] = _merged(other, column)
-                return Use(index, wanted.dtype, shape)
+                return TensorBinding(index, wanted.dtype, shape)
         self.columns.append(column)
-        return Use(len(self.columns) - 1, wanted.dtype, shape)
+        return TensorBinding(len(self.columns) - 1, wanted.dtype, shape)
 
     def refuse_unused_settings(self) -> None:
         read = [name for column in self.columns for name in sources(column)]

@@ -13,12 +13,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamfit.errors import ConfigError, InputError
 from streamfit.learning.packing import input_structure, pack_inputs
 from streamfit.learning.probing import Lengths, Probe
-from streamfit.learning.signature import Packing
 from streamfit.learning.source_columns import SourceColumns
 from streamfit.learning.whole_numbers import only_becomes_float, only_becomes_integer
+from streamfit.protocol.errors import ConfigError, InputError
+from streamfit.protocol.schema import Packing
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import listing
 

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 
 from streamfit.config.settings import ALL_INPUTS
-from streamfit.errors import ConfigError
 from streamfit.learning.inputs import BoundInputs
 from streamfit.learning.losses import OutputLoss, output_losses
 from streamfit.learning.source_columns import SourceColumns
+from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import fold, listing
 

@@ -12,7 +12,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from streamfit.checkpoints.deltas import delta_name
 from streamfit.config.settings import ModelSettings
 from streamfit.learning import state
 from streamfit.learning.baseline import Baseline
@@ -22,8 +21,9 @@ from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.objective import is_summed
 from streamfit.learning.packing import column_specs
 from streamfit.learning.scores import Scores
-from streamfit.learning.signature import Signature
 from streamfit.learning.tables import find_tables
+from streamfit.protocol.schema import Signature
+from streamfit.store.deltas import delta_name
 
 _TRIAL_SECONDS = 0.15
 _TRIAL_ROUNDS = 5
@@ -75,9 +75,9 @@ class Learner:
         if self._built_rate is not None and saved.get("built_learning_rate") != self._built_rate:
             self.model.optimizer.learning_rate = self._built_rate
 
-    def begin(self, xla: bool = False, careful: bool = False) -> None:
-        """`careful` checks all state after each step, to find one that overflowed the optimizer."""
-        self._graph = self._loop.graph(xla and not careful and self._suits_xla, careful)
+    def begin(self, xla: bool = False, check_every_step: bool = False) -> None:
+        """`check_every_step` checks all state after each step, to find one that overflowed the optimizer."""
+        self._graph = self._loop.graph(xla and not check_every_step and self._suits_xla, check_every_step)
         if not self._checked_randomness:
             refuse_hidden_randomness(self._graph)
             self._checked_randomness = True

@@ -14,10 +14,10 @@ from streamfit.learning.collectives import Group
 from streamfit.learning.guard import all_finite, either
 from streamfit.learning.objective import Share
 from streamfit.learning.packing import Columns, blank_rows, column_specs
-from streamfit.learning.signature import Signature
 from streamfit.learning.state import seed_states
 from streamfit.learning.steps import Steps
-from streamfit.learning.tables import Table
+from streamfit.learning.tables import SparseEmbedding
+from streamfit.protocol.schema import Signature
 
 _SEED_STRIDE = 1_000_003
 
@@ -32,7 +32,7 @@ class Loop:
         group: Group,
         batch_size: int,
         sync_every: int,
-        tables: Sequence[Table],
+        tables: Sequence[SparseEmbedding],
     ) -> None:
         self._model = model
         self._group = group
@@ -69,17 +69,17 @@ class Loop:
     def traces(self) -> int:
         return sum(graph.experimental_get_tracing_count() for graph in self._graphs.values())
 
-    def graph(self, xla: bool, careful: bool) -> Any:
+    def graph(self, xla: bool, check_every_step: bool) -> Any:
         """Takes the columns, a table of steps (see `Schedule`) and the first step's number in the batch.
 
         Gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
         """
-        return self._graph((xla, careful), partial(self._train, xla=xla, careful=careful))
+        return self._graph((xla, check_every_step), partial(self._train, xla=xla, check_every_step=check_every_step))
 
     def scoring_graph(self, rehearsal: bool) -> Any:
         """The same, but it learns nothing and needs no other node."""
         return self._graph(
-            rehearsal, partial(self._score, self._steps.rehearse if rehearsal else self._steps.score_only)
+            rehearsal, partial(self._score, self._steps.score_in_training_mode if rehearsal else self._steps.score_only)
         )
 
     def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
@@ -88,14 +88,14 @@ class Loop:
             self._graphs[key] = tf.function(lambda *each: run(*each), input_signature=signature, autograph=False)
         return self._graphs[key]
 
-    def _train(self, columns: Columns, table: Any, first: Any, xla: bool, careful: bool) -> Any:
+    def _train(self, columns: Columns, table: Any, first: Any, xla: bool, check_every_step: bool) -> Any:
         speed_up = self._compiled if xla else _traced
 
         def step(mine: Columns, rows: Any, total: Any, leads: Any) -> Any:
             if self.shares_steps:
                 share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
-                return self._steps.together(mine, share, careful, speed_up)
-            alone = speed_up(partial(self._steps.alone, careful=careful))
+                return self._steps.allreduce_step(mine, share, check_every_step, speed_up)
+            alone = speed_up(partial(self._steps.local_step, check_every_step=check_every_step))
             return tf.cond(rows > 0, lambda: alone(mine), lambda: tf.constant(True))
 
         def average_if_due(index: Any, learned: Any) -> None:

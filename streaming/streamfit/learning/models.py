@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamfit.errors import ConfigError, ModelError
 from streamfit.learning.name_scopes import allow_any_names
 from streamfit.learning.objective import has_own_step
 from streamfit.learning.packing import blank_rows, model_data
-from streamfit.learning.signature import Signature
+from streamfit.protocol.errors import ConfigError, ModelError
+from streamfit.protocol.schema import Signature
 
 
 def build_model(builder: Callable[[], Any], seed: int) -> keras.Model:

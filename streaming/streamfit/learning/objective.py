@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from streamfit.errors import ConfigError
 from streamfit.learning.masking import mask_of, mask_outputs
+from streamfit.protocol.errors import ConfigError
 
 _KINDS = {None: "sum", "none": "sum", "sum": "sum", "mean_with_sample_weight": "weighted"}
 

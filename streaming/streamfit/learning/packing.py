@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from streamfit.learning.masking import pad_steps, with_mask
-from streamfit.learning.signature import Packing, Signature, Use
+from streamfit.protocol.schema import Packing, Signature, TensorBinding
 
 Columns = Sequence[Any]
 """A tensor for each of a signature's columns, and then the rows' lengths in each ragged one."""
@@ -40,7 +40,7 @@ def blank_rows(signature: Signature, count: int) -> Columns:
     return [tf.zeros([count, *(size or 0 for size in spec.shape[1:])], spec.dtype) for spec in column_specs(signature)]
 
 
-def padded_length(signature: Signature, use: Use, longest: Any) -> Any:
+def padded_length(signature: Signature, use: TensorBinding, longest: Any) -> Any:
     """The steps that a ragged tensor is padded to, given its longest row's."""
     if use.own_length:
         return tf.maximum(longest, 1)
@@ -53,7 +53,7 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
     """The inputs, labels and sample weights that the columns hold."""
     lengths = dict(zip(signature.ragged, columns[len(signature.columns) :], strict=True))
 
-    def tensor(use: Use) -> Any:
+    def tensor(use: TensorBinding) -> Any:
         column = columns[use.column]
         if use.column in lengths:
             column = pad_steps(column, padded_length(signature, use, tf.reduce_max(lengths[use.column])))
@@ -63,12 +63,12 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
             column = tf.reshape(column, [-1, *use.shape])
         return column if column.dtype.name == use.dtype else tf.cast(column, use.dtype)
 
-    def model_input(use: Use) -> Any:
+    def model_input(use: TensorBinding) -> Any:
         if use.column in lengths and signature.padding == "masked":
             return with_mask(tensor(use), tf.maximum(lengths[use.column], signature.min_length))
         return tensor(use)
 
-    def label(use: Use) -> Any:
+    def label(use: TensorBinding) -> Any:
         is_per_step = use.column in lengths and not use.own_length
         return with_mask(tensor(use), lengths[use.column]) if is_per_step else tensor(use)
 

@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from streamfit.learning.masking import pad_steps, with_mask
 from streamfit.learning.packing import pack_inputs
-from streamfit.learning.signature import Packing
+from streamfit.protocol.schema import Packing
 from streamfit_connectors.records.contract import Column
 
 _ROWS = 3

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import keras
 
-from streamfit.checkpoints.fingerprint import INPUTS, LABELS, Fingerprint
 from streamfit.learning.packing import input_structure
-from streamfit.learning.signature import Signature
+from streamfit.protocol.schema import Signature
+from streamfit.store.fingerprint import INPUTS, LABELS, Fingerprint
 from streamfit_connectors.records.names import sources
 
 

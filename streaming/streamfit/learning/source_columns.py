@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from streamfit.config.settings import ALL_INPUTS, DEFAULT_MAX_LENGTH, ModelSettings
-from streamfit.errors import InputError
+from streamfit.protocol.errors import InputError
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import find_column, listing
 

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from keras.src.random.seed_generator import global_seed_generator
 
-from streamfit.checkpoints.deltas import ROWS
+from streamfit.store.deltas import ROWS
 
 Arrays = Mapping[str, np.ndarray]
 Changes = Mapping[int, tuple[np.ndarray, np.ndarray]]

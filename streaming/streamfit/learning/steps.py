@@ -12,16 +12,16 @@ from streamfit.learning.collectives import Group
 from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sums_finite, written_by
 from streamfit.learning.objective import Share, forward, has_own_step
 from streamfit.learning.packing import Columns, model_data
-from streamfit.learning.signature import Signature
 from streamfit.learning.state import seed_states
-from streamfit.learning.tables import Table
+from streamfit.learning.tables import SparseEmbedding
+from streamfit.protocol.schema import Signature
 
 
 class Steps:
     """Each kind of step returns whether it was applied. They are traced, never run eagerly."""
 
     def __init__(
-        self, model: keras.Model, signature: Signature, group: Group, sample: Columns, tables: Sequence[Table]
+        self, model: keras.Model, signature: Signature, group: Group, sample: Columns, tables: Sequence[SparseEmbedding]
     ) -> None:
         self._model = model
         self._signature = signature
@@ -37,20 +37,22 @@ class Steps:
         self._sparse: dict[int, bool] = {}
         self._divided = False
 
-    def alone(self, columns: Columns, careful: bool) -> Any:
+    def local_step(self, columns: Columns, check_every_step: bool) -> Any:
         if self._own:
             return self._undone_unless_finite(lambda: self._keras_step(self._model.train_step, columns))
-        if careful:
-            return self._undone_unless_finite(lambda: self.alone(columns, careful=False))
+        if check_every_step:
+            return self._undone_unless_finite(lambda: self.local_step(columns, check_every_step=False))
         before = Snapshot(self._scratch)
         gradients, finite, _ = self._gradients(columns, None)
         either(finite, lambda: self._apply(gradients), before.restore)
         return finite
 
-    def together(self, columns: Columns, share: Share, careful: bool, speed_up: Callable[..., Any]) -> Any:
+    def allreduce_step(
+        self, columns: Columns, share: Share, check_every_step: bool, speed_up: Callable[..., Any]
+    ) -> Any:
         """`speed_up` wraps the part that needs no other node."""
-        if careful:
-            return self._undone_unless_finite(lambda: self.together(columns, share, False, speed_up))
+        if check_every_step:
+            return self._undone_unless_finite(lambda: self.allreduce_step(columns, share, False, speed_up))
         before = Snapshot(self._scratch)
         pieces, finite, mass = tf.cond(
             share.fraction > 0, lambda: speed_up(self._contribution)(columns, share), self._no_contribution
@@ -66,7 +68,7 @@ class Steps:
         either(finite, lambda: None, before.restore)
         return finite
 
-    def rehearse(self, columns: Columns) -> Any:
+    def score_in_training_mode(self, columns: Columns) -> Any:
         """Scores as a step would, so a minibatch that the guard is going to drop is left out here too."""
         if self._own:
             return self.score_only(columns)

@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from streamfit.errors import ConfigError
 from streamfit.learning.objective import has_own_step
+from streamfit.protocol.errors import ConfigError
 
 LARGE_BYTES = 1 << 20
 _TOUCHED, _UNSHARED = 1, 2
@@ -60,7 +60,7 @@ def merged(indices: Any, values: Any) -> tuple[Any, Callable[[Any], Any], Any]:
     return rows, summed, summed(values)
 
 
-class Table:
+class SparseEmbedding:
     def __init__(self, layer: keras.layers.Embedding, optimizer: Any) -> None:
         self._optimizer = optimizer
         self._rule, names = _RULES[type(optimizer)]
@@ -118,7 +118,7 @@ class Table:
         self._marks.scatter_update(tf.IndexedSlices(tf.fill(tf.shape(rows), tf.constant(mark, tf.uint8)), rows))
 
 
-def find_tables(model: keras.Model, lazy_adam: bool) -> list[Table]:
+def find_tables(model: keras.Model, lazy_adam: bool) -> list[SparseEmbedding]:
     """None if the optimizer or the model's own step may move a row that no input has named."""
     optimizer = model.optimizer
     is_adam = type(optimizer) is keras.optimizers.Adam
@@ -133,7 +133,7 @@ def find_tables(model: keras.Model, lazy_adam: bool) -> list[Table]:
         return []
     learned = {id(weight) for weight in model.trainable_weights}
     layers = {id(each._embeddings): each for each in model._flatten_layers() if _is_large(each)}
-    return [Table(layer, optimizer) for key, layer in layers.items() if key in learned]
+    return [SparseEmbedding(layer, optimizer) for key, layer in layers.items() if key in learned]
 
 
 def _is_large(layer: Any) -> bool:

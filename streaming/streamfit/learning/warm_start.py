@@ -16,7 +16,7 @@ import h5py
 import keras
 from keras.src.saving import saving_lib
 
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 
 _SHOWN = 5
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")

@@ -10,13 +10,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from streamfit.cluster.transport import host_and_port
 from streamfit.config.quantities import spell_duration
-from streamfit.errors import ClusterError, ConfigError
+from streamfit.protocol.errors import ClusterError, ConfigError
 from streamfit.tfos.driver.feeds import Feeds
 from streamfit.tfos.driver.metrics import FeedMetrics, metrics_settings
 from streamfit.tfos.driver.nodes import Nodes
 from streamfit.tfos.node.program import Role
-from streamfit.wire import host_and_port
 
 if TYPE_CHECKING:
     from pyspark import SparkContext

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NoReturn
 
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
+from streamfit.tfos.node.client import written_to
 from streamfit.tfos.node.inbox import Inbox
-from streamfit.tfos.node.link import written_to
 
 _servers: list[Any] = []
 """TensorFlow cannot stop a server, and complains when one is collected."""

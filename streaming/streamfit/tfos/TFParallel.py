@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
-from streamfit.driver.halt import Halt
-from streamfit.driver.slots import await_barrier_slots, await_slots, count_slots
-from streamfit.errors import ConfigError
+from streamfit.cluster.halt import Halt
+from streamfit.cluster.slots import await_barrier_slots, await_slots, count_slots
+from streamfit.protocol.errors import ConfigError
 from streamfit.tfos.driver.nodes import Nodes, tfos_setting_names
 from streamfit.tfos.node.program import Role
 

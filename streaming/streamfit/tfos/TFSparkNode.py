@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamfit.tfos import TFNode
-from streamfit.tfos.node.link import current_link
+from streamfit.tfos.node.client import current_link
 from streamfit.tfos.node.synced import SyncedFolders
 
 WORKER_JOBS = ("chief", "master", "worker")

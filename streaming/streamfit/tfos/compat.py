@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from streamfit.tfos.node.link import written_to
+from streamfit.tfos.node.client import written_to
 
 
 def export_saved_model(model: Any, export_dir: str, is_chief: bool = False) -> None:

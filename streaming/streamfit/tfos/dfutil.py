@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 from pyspark import RDD, SparkContext
 from pyspark.sql import DataFrame, Row, SparkSession, types
 
-from streamfit.driver.feeds.contents import contents
-from streamfit.errors import ConfigError, InputError
-from streamfit.tasks.files import FileSplit
+from streamfit.ingest.files import FileSplit
+from streamfit.protocol.errors import ConfigError, InputError
+from streamfit.sources.files.contents import contents
 from streamfit.tfos.tasks import tfrecords
 from streamfit_connectors.filesystems.locations import local_path, open_folder
 from streamfit_connectors.records.tfrecord import example_class

@@ -5,7 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 
 AS_STRING = "string"
 AS_LIST = "list"

@@ -7,8 +7,8 @@ from typing import Any
 
 from pyarrow import flight
 
-from streamfit import wire
-from streamfit.errors import ClusterError, ConfigError
+from streamfit.cluster import transport
+from streamfit.protocol.errors import ClusterError, ConfigError
 
 TFOS_SERVER_HOST = "TFOS_SERVER_HOST"
 TFOS_SERVER_PORT = "TFOS_SERVER_PORT"
@@ -27,7 +27,7 @@ class Client:
         token = own_tokens.get(self.server_addr) or os.environ.get(TOKEN_VARIABLE)
         if not token:
             raise ConfigError(f"Set {TOKEN_VARIABLE} to the value that the driver was started with.")
-        self._client = wire.Client(wire.Peer(host, port, token))
+        self._client = transport.Client(transport.Peer(host, port, token))
 
     def request_stop(self) -> str:
         """The stream ends after its batch in hand, and `cluster.shutdown` returns."""
@@ -43,10 +43,10 @@ class Client:
         self._client.close()
 
     def _call(self, name: str) -> Any:
-        place = wire.host_and_port(*self.server_addr)
+        place = transport.host_and_port(*self.server_addr)
         try:
             return self._client.call(name, _CALL_SECONDS)
         except flight.FlightUnauthenticatedError:
             raise ConfigError(f"The driver at {place} was started with another {TOKEN_VARIABLE}.") from None
-        except wire.WireError as error:
+        except transport.WireError as error:
             raise ClusterError(f"No driver answers at {place}: {error}") from None

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
-from streamfit.tasks.addresses import own_address
+from streamfit.cluster.addresses import own_address
 from streamfit.tfos import gpu_info
 
 

@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 
-from streamfit.checkpoints.store import Store
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.campaigns.chaos.faults import Fault, inflict
 from tests.campaigns.chaos.streams import ROWS, Drops, Topic

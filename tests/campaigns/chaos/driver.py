@@ -5,12 +5,12 @@ import time
 from functools import wraps
 from pathlib import Path
 
-from streamfit.checkpoints.writer import Writer
 from streamfit.cli.main import main
-from streamfit.driver.feeds.batch import Offer
-from streamfit.driver.microbatch import MicroBatches
-from streamfit.driver.rounds import Rounds
-from streamfit.driver.workers import Workers
+from streamfit.engine.coordinator import TrainingCoordinator
+from streamfit.engine.microbatch import MicroBatches
+from streamfit.engine.workers import Workers
+from streamfit.sources.batch import PendingBatch
+from streamfit.store.writer import Writer
 
 # The model's commit and Spark's are a few milliseconds apart, which no fault could be aimed at.
 COMMITTED_SECONDS = 0.3
@@ -40,8 +40,8 @@ def mark(owner, method, before=None, after=None, linger=0.0):
 if __name__ == "__main__":
     mark(MicroBatches, "offer", before="stage", after="between")
     mark(Workers, "begin", before="train")
-    mark(Rounds, "finish", after="commit")
+    mark(TrainingCoordinator, "finish", after="commit")
     mark(Writer, "commit", after="committed", linger=COMMITTED_SECONDS)
     if os.environ.get("CHAOS_WITHOUT_SKIP"):
-        Offer.is_in = lambda *_: False
+        PendingBatch.is_in = lambda *_: False
     main()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from streamfit.node.orders import LEASE_SECONDS
+from streamfit.cluster.node_config import LEASE_SECONDS
 from tests.campaigns.chaos.subject import PHASES
 
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from streamfit import InputError
-from streamfit.checkpoints.manifest import NOTHING, Manifest, Position
-from streamfit.driver.feeds.topic_ledger import TopicLedger
+from streamfit.sources.kafka.ledger import TopicLedger
+from streamfit.store.manifest import NOTHING, Manifest, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.kafka.offsets import format_offsets
 from streamfit_connectors.kafka.subscription import Subscription

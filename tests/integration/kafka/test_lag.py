@@ -4,8 +4,8 @@ from contextlib import closing
 import pytest
 from kafka import errors
 
-from streamfit.checkpoints.manifest import Manifest, Position
-from streamfit.driver.feeds.topic_ledger import TopicLedger
+from streamfit.sources.kafka.ledger import TopicLedger
+from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.kafka.broker import Broker, PartitionLag
 from streamfit_connectors.kafka.cluster import Cluster

@@ -7,8 +7,8 @@ from collections import Counter
 from pyspark.sql import functions as F
 
 from streamfit.config.sources import parse_source
-from streamfit.driver.feeds.topic_ledger import TopicLedger
-from streamfit.driver.feeds.topics import _read_wanted_columns
+from streamfit.sources.kafka.ledger import TopicLedger
+from streamfit.sources.kafka.topics import _read_wanted_columns
 from tests.integration.harness import await_rows, rejects, store_at, tallies
 from tests.integration.kafka.support import drain, transactions
 

@@ -10,9 +10,9 @@ import psutil
 import pytest
 
 import streamfit
-from streamfit.checkpoints import repairs
-from streamfit.checkpoints.store import Store
 from streamfit.config.settings import CheckpointSettings
+from streamfit.store import repairs
+from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
 from tests import models
 from tests.integration.harness import Job, await_rows, rejects, scrape, store_at, tallies

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from streamfit import ConfigError
-from streamfit.driver.feeds import contents
+from streamfit.sources.files import contents
 from streamfit.tfos import TFNode, compat, dfutil
 from streamfit.tfos.pipeline import TFModel
 

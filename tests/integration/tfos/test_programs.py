@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from streamfit.scoring.bundle import Bundle
+from streamfit.serving.predict.bundle import Bundle
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.integration.harness import REPOSITORY, Run, drop, spark_submit
 from tests.services import fashion

@@ -3,9 +3,9 @@
 import pytest
 
 from streamfit import InputError
-from streamfit.checkpoints.manifest import Manifest, Position
-from streamfit.driver.feeds import table_files
-from streamfit.driver.feeds.table_files import TableGuard, current_files
+from streamfit.sources.files import tables as table_files
+from streamfit.sources.files.tables import TableGuard, current_files
+from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import local_path
 from streamfit_connectors.tables.finder import TableFinder

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from streamfit.cluster.transport import verify
 from streamfit.tfos import TFManager, TFNode
 from streamfit.tfos.marker import EndPartition
 from streamfit.tfos.node.receiving import Receiver
 from streamfit.tfos.tasks.chunks import chunks_of, count_rows, pieces_of
-from streamfit.wire import unsealed
 
 
 def manager_with(*items):
@@ -68,7 +68,7 @@ def test_workers_whose_shares_differ_by_a_row_get_the_same_number_of_batches(siz
 
 def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
     def collect(source, known):
-        return unsealed(receiver.collect(source, known, wait=0), b"secret")[0]
+        return verify(receiver.collect(source, known, wait=0), b"secret")[0]
 
     manager = manager_with()
     receiver = Receiver(manager.get_queue("input"), manager.get_queue("output"), b"secret")
@@ -82,7 +82,7 @@ def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
     with pytest.raises(ValueError, match="given 1 results, and 0 rows await one"):
         feed.batch_results([0])
     with pytest.raises(ConnectionError):
-        unsealed(receiver.collect("b", 0, wait=0), b"another key")
+        verify(receiver.collect("b", 0, wait=0), b"another key")
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 from pyspark import RDD
 from pyspark.serializers import AutoBatchedSerializer, BatchedSerializer, CPickleSerializer, NoOpSerializer
 
-from streamfit.driver.jobs import cancellable, spark_message
-from streamfit.errors import ClusterError, StreamfitError
+from streamfit.cluster.jobs import cancellable, spark_message
+from streamfit.protocol.errors import ClusterError, StreamfitError
 from streamfit.tfos.driver.metrics import FeedMetrics
 from streamfit.tfos.driver.nodes import Nodes
 from streamfit.tfos.tasks.feeding import Feeder

@@ -11,14 +11,15 @@ from typing import TYPE_CHECKING, Any
 
 from prometheus_client.core import Metric
 
-from streamfit.checkpoints.manifest import Manifest, Position, Rows
 from streamfit.config.settings import MetricsSettings
 from streamfit.config.validation import validate
-from streamfit.driver.feeds.own_frames import read_own_frame
-from streamfit.driver.monitor import Monitor
-from streamfit.driver.state import Lag, ServiceState
-from streamfit.metrics.collector import StateCollector
-from streamfit.metrics.server import MetricsServer
+from streamfit.observability.collector import StateCollector
+from streamfit.observability.lag import Lag
+from streamfit.observability.monitor import Monitor
+from streamfit.observability.server import MetricsServer
+from streamfit.observability.state import ServiceState
+from streamfit.sources.dataframe import read_own_frame
+from streamfit.store.manifest import Manifest, Position, Rows
 from streamfit.tfos.driver.nodes import Nodes
 from streamfit_connectors.spark.logs import QueryLog
 

@@ -11,17 +11,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+from streamfit.cluster.halt import Halt
+from streamfit.cluster.nodes import Cluster, Node
+from streamfit.cluster.transport import WireError, host_and_port, verify
 from streamfit.config.code import capture, pickle_for_nodes
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
 from streamfit.config.validation import validate
-from streamfit.driver.cluster import Cluster, Node
-from streamfit.driver.halt import Halt
-from streamfit.errors import ClusterError, ModelError, StreamfitError
-from streamfit.tfos.driver.desk import Desk
+from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
+from streamfit.tfos.driver.server import DriverServer
 from streamfit.tfos.node.program import Call, Role
 from streamfit.tfos.TFSparkNode import WORKER_JOBS
-from streamfit.wire import WireError, host_and_port, unsealed
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -74,7 +74,7 @@ class Nodes:
         keys = {"workers": len(roles) - on_driver, "start_timeout": timeout, "stall_timeout": timeout}
         keys["address"] = context.getConf().get("spark.streamfit.address")  # type: ignore[assignment]
         settings = validate(ClusterSettings, keys, lambda place: _OUR_NAMES[f"`{place[0]}`"])
-        self.desk = Desk(context)
+        self.desk = DriverServer(context)
         atexit.register(self.close)
         with self._starting():
             here = [self.desk.own_address] * on_driver
@@ -160,7 +160,7 @@ class Nodes:
         blob = self.cluster.transfer(
             member.node, lambda client, timeout: client.get("take_blob", timeout, name="result")
         )
-        return unsealed(blob, self.reply_key)
+        return verify(blob, self.reply_key)
 
     def fail(self, error: StreamfitError) -> None:
         """The nodes pass it on to their tasks, which may belong to a job of the user's."""

@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any
 
 from pyspark import SparkFiles
 
+from streamfit.cluster.addresses import reserve_port
+from streamfit.cluster.transport import Peer, sign
 from streamfit.config.code import Code
-from streamfit.tasks.addresses import reserve_port
 from streamfit.tfos import gpu_info
 from streamfit.tfos.alias import write_alias
-from streamfit.tfos.node import link
+from streamfit.tfos.node import client
 from streamfit.tfos.node.receiving import Receiver
 from streamfit.tfos.node.tensorboard import start_tensorboard
 from streamfit.tfos.reservation import TOKEN_VARIABLE
 from streamfit.tfos.TFManager import TFManager
 from streamfit.tfos.TFSparkNode import TFNodeContext
-from streamfit.wire import Peer, sealed
 
 if TYPE_CHECKING:
-    from streamfit.node.runner import Runner
+    from streamfit.worker.server import Runner
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,13 @@ class Function:
     def progress(self) -> int:
         return 0
 
-    def is_passing(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
         return False
 
     def prepare(self, role: Role, driver: Peer, reply_key: bytes, default_fs: str, transfer_timeout: float) -> int:
         """Returns the port that is held for TensorFlow's server."""
         folder = self._runner.folder
-        link.connect(driver, folder, transfer_timeout)
+        client.connect(driver, folder, transfer_timeout)
         os.environ[TOKEN_VARIABLE] = driver.token
         write_alias(folder / "tfspark.zip")
         sys.path.insert(0, str(folder / "tfspark.zip"))
@@ -88,7 +88,7 @@ class Function:
 
     def tensorboard(self, log_dir: str | None, timeout: float) -> dict[str, int]:
         folder = log_dir or f"tensorboard_{self._context.executor_id}"
-        local = self._context.synced_dir(folder) if link.is_hadoop(folder) else str(link.local_form(folder))
+        local = self._context.synced_dir(folder) if client.is_hadoop(folder) else str(client.local_form(folder))
         return start_tensorboard(self._runner.orders.host, local, timeout)
 
     def run(self, call: Call) -> None:
@@ -103,7 +103,7 @@ class Function:
             finally:
                 self._context.sync()
             if call.keeps_result:
-                self._runner.blobs["result"] = sealed(result, self._reply_key)
+                self._runner.blobs["result"] = sign(result, self._reply_key)
         except BaseException:
             self._error = traceback.format_exc().strip()
             self._fail(f"{self._context.job_name}:{self._context.task_index} failed: {self._error}")

@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from streamfit.cluster.transport import sign
 from streamfit.tfos.node.inbox import Inbox, Results
 from streamfit.tfos.tasks.chunks import Piece
-from streamfit.wire import sealed
 
 _REMEMBERED = 20_000
 
@@ -71,4 +71,4 @@ class Receiver:
             results = self._results.collect(source, wait)
         if results:
             self._replies.note(source, (known, results))
-        return sealed((results, self.room(wait=0) | {"closed": closed}), self._reply_key)
+        return sign((results, self.room(wait=0) | {"closed": closed}), self._reply_key)

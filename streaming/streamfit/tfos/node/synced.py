@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from streamfit.tfos.node.link import Files, Link, files_under, is_hadoop, local_form
+from streamfit.tfos.node.client import DriverClient, Files, files_under, is_hadoop, local_form
 
 log = logging.getLogger("streamfit")
 SYNC_SECONDS = 5.0
@@ -67,7 +67,7 @@ def _without_logs(stamps: Stamps) -> Stamps:
 
 
 class SyncedFolders:
-    def __init__(self, link: Callable[[], Link]) -> None:
+    def __init__(self, link: Callable[[], DriverClient]) -> None:
         self._link = link
         self._folders: dict[str, SyncedFolder] = {}
 

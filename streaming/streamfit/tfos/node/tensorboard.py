@@ -9,8 +9,8 @@ import subprocess
 import sys
 import time
 
-from streamfit.errors import ClusterError, ConfigError
-from streamfit.tasks.addresses import reserve_port
+from streamfit.cluster.addresses import reserve_port
+from streamfit.protocol.errors import ClusterError, ConfigError
 
 
 def start_tensorboard(host: str, log_dir: str, timeout: float) -> dict[str, int]:

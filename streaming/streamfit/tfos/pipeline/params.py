@@ -9,7 +9,7 @@ from typing import Any
 
 from pyspark.ml.param import Param, Params, TypeConverters
 
-from streamfit.errors import ConfigError
+from streamfit.protocol.errors import ConfigError
 
 
 class TFTypeConverters:

@@ -9,9 +9,9 @@ from typing import Any
 from pyspark.ml import Estimator, Model
 from pyspark.sql import DataFrame, types
 
-from streamfit.errors import ConfigError
-from streamfit.scoring.bundle import ModelPath
-from streamfit.tasks.frames import quoted
+from streamfit.ingest.frames import quoted
+from streamfit.protocol.errors import ConfigError
+from streamfit.serving.predict.bundle import ModelPath
 from streamfit.tfos import TFCluster, TFParallel
 from streamfit.tfos.pipeline import params
 from streamfit.tfos.pipeline.params import Namespace, TFParams

@@ -12,11 +12,11 @@ from typing import Any
 
 from pyarrow import flight
 
-from streamfit.errors import ClusterError
-from streamfit.tasks.frames import partition_number
-from streamfit.tasks.heap import freeze_imports
+from streamfit.cluster.transport import Client, Peer, WireError, verify
+from streamfit.ingest.frames import partition_number
+from streamfit.ingest.heap import freeze_imports
+from streamfit.protocol.errors import ClusterError
 from streamfit.tfos.tasks.chunks import Piece, chunks_of, count_rows, pieces_of
-from streamfit.wire import Client, Peer, WireError, unsealed
 
 _CALL_SECONDS = 30.0
 _WAIT_SECONDS = 0.5
@@ -66,7 +66,7 @@ class Feeder:
                 reply = worker.ask(
                     lambda client: client.get("collect", _CALL_SECONDS, **asked, known=received, wait=wait)
                 )
-                results, state = unsealed(reply, self.reply_key)
+                results, state = verify(reply, self.reply_key)
                 worker.note(state)
                 received += len(results)
                 if worker.is_closed and not results and received < sent:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from pyspark.sql import types
 
-from streamfit.errors import ConfigError, InputError
-from streamfit.scoring.loading import load_model
+from streamfit.protocol.errors import ConfigError, InputError
+from streamfit.serving.predict.loading import load_model
 
 
 def yield_batch(iterable: Iterable[Any], batch_size: int, num_tensors: int = 1) -> Iterator[list[list[Any]]]:

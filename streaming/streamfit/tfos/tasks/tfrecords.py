@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from streamfit.errors import InputError
-from streamfit.tasks.files import Opener
+from streamfit.ingest.files import Opener
+from streamfit.protocol.errors import InputError
 from streamfit_connectors.records.files import framed, masked_crc
 from streamfit_connectors.records.formats import FormatOptions
 from streamfit_connectors.records.rejects import BadInput

@@ -1,0 +1,1 @@
+"""Gets a job from a file to a cluster: writing one, checking it and submitting it."""

@@ -1,0 +1,186 @@
+"""Tries all that can be tried without training. It takes no epoch, so a running service is not disturbed."""
+
+from __future__ import annotations
+
+import platform
+import time
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from streamfit.cli.launching.findings import NO_RECORDS, Finding, judge_rejects
+from streamfit.cluster.halt import Halt
+from streamfit.cluster.jobs import cancellable
+from streamfit.cluster.slots import await_slots, count_slots
+from streamfit.config.job import Job
+from streamfit.config.sources import KafkaSource
+from streamfit.engine import accounts
+from streamfit.engine.destinations import require_writable
+from streamfit.engine.loader import BatchLoader
+from streamfit.engine.workers import Workers
+from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError
+from streamfit.serving import gate
+from streamfit.serving.export import exported
+from streamfit.serving.versions import card_of
+from streamfit.sources.batch import Batch
+from streamfit.sources.choice import Attachment
+from streamfit.sources.files.directory import files_at, is_finished, open_directory
+from streamfit.sources.sampling import with_first_batch
+from streamfit.store.manifest import Manifest
+from streamfit.store.reader import Store
+from streamfit_connectors.filesystems.locations import open_folder
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+_PACKAGES = ("streamfit", "tensorflow", "keras", "pyarrow", "numpy")
+_SAMPLE_FILES = 100
+_SAMPLE_BYTES = 16 << 20
+
+
+class Checks:
+    """Each check returns what it found, or raises an error that names the remedy."""
+
+    def __init__(self, spark: SparkSession, job: Job) -> None:
+        self._spark = spark
+        self._context = spark.sparkContext
+        self._job = job
+        self._settings = job.settings
+        self._halt = Halt()
+        self._workers: Workers | None = None
+        self._passed: set[str] = set()
+        self.warned: set[str] = set()
+        """The checks that passed with a warning."""
+
+    def run(self) -> Iterator[tuple[str, str | Exception | None]]:
+        """None stands for a check that needs another, which has failed."""
+        plan: list[tuple[str, Callable[[], Finding | str | None], set[str]]] = [
+            ("checkpoint", self._checkpoint, set()),
+            *([("publish", self._publish, set[str]())] if self._settings.publish else []),
+            ("slots", self._slots, set()),
+            ("versions", self._versions, {"slots"}),
+            ("model", self._model, {"checkpoint", "versions"}),
+            ("source", self._source, {"checkpoint"}),
+            ("export", self._export, {"model"}),
+        ]
+        try:
+            for name, check, needs in plan:
+                try:
+                    found = check() if needs <= self._passed else None
+                except (ConfigError, InputError, ModelError, ClusterError, OSError) as error:
+                    yield name, error
+                    continue
+                if found is not None:
+                    self._passed.add(name)
+                if isinstance(found, Finding) and found.is_warning:
+                    self.warned.add(name)
+                yield name, found.text if isinstance(found, Finding) else found
+        finally:
+            if self._workers:
+                self._workers.stop()
+
+    def _checkpoint(self) -> str:
+        self._store = Store(open_folder(self._settings.checkpoint.path, self._context))
+        require_writable(self._store.root, "checkpoint")
+        self._head, self._parts = self._store.latest()
+        state = f"commit {self._head.sequence} is whole" if self._head.sequence else "it has no commit yet"
+        fencing = "" if self._store.root.renames_atomically else ". It has no atomic rename, so never run two drivers"
+        return f"{self._store.root.uri} can be written, and {state}{fencing}"
+
+    def _publish(self) -> str:
+        publish = self._settings.publish
+        assert publish is not None
+        require_writable(folder := open_folder(publish.path, self._context), "publish")
+        if publish.holdout:
+            files_at(self._spark, publish.holdout, "`holdout`")
+        return f"{folder.uri} can be written"
+
+    def _slots(self) -> str:
+        cluster = self._settings.cluster
+        await_slots(self._context, cluster.workers, cluster.start_timeout, self._halt)
+        return f"{self._context.master} has {count_slots(self._context)}, and the job needs {cluster.workers}"
+
+    def _versions(self) -> str:
+        packages = _PACKAGES
+
+        def versions(_: object = None) -> dict[str, str]:
+            """Sent by value, so that it runs where streamfit is missing."""
+            found = {"host": platform.node(), "Python": ".".join(platform.python_version_tuple()[:2])}
+            for name in packages:
+                found[name] = next((each.version for each in metadata.distributions(name=name)), "missing")
+            return found
+
+        slots, deadline = count_slots(self._context), time.monotonic() + self._settings.cluster.start_timeout
+        with cancellable(self._context, "run Python on the executors", lambda: time.monotonic() > deadline):
+            reports = self._context.parallelize(range(slots), slots).map(versions).collect()
+        ours = versions()
+        for report in reports:
+            if other := [
+                f"{name} {report[name]} (here {ours[name]})"
+                for name in ours
+                if name != "host" and report[name] != ours[name]
+            ]:
+                raise ConfigError(
+                    f"The executor on {report['host']} has {', '.join(other)}. Give all hosts one environment, or ship "
+                    "this one with `streamfit submit --env`."
+                )
+        return "the executors have " + ", ".join(f"{name} {ours[name]}" for name in ours if name != "host")
+
+    def _model(self) -> str:
+        builder = self._job.code(self._job.builder, "model.builder")
+        self._workers = Workers(self._context, builder, self._settings, self._store, self._halt)
+        self._workers.restore(self._head, self._parts)
+        return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
+
+    def _source(self) -> Finding:
+        """Reads a first batch through a stream of its own, and scores it."""
+        source = self._job.loaded_source()
+        if not isinstance(source, KafkaSource):
+            source = source.model_copy(update={"max_files_per_batch": self._sample_files(source.path)})
+        attached = Attachment(None, source, True, self._settings.model.deterministic)
+        timeout = self._settings.cluster.stall_timeout
+        return with_first_batch(self._spark, attached, self._store.root, self._head, timeout, self._score) or NO_RECORDS
+
+    def _score(self, batch: Batch, head: Manifest) -> Finding:
+        if "model" not in self._passed:
+            return Finding("it can be read")
+        assert self._workers is not None
+        rounds = BatchLoader(self._context, self._settings, self._workers, self._halt).stage(batch, head, "rehearse")
+        outcome = accounts.Outcome.of(batch, rounds.seals, rounds.report)
+        finding = judge_rejects(outcome, self._settings.model)
+        if outcome.rows and not outcome.report["trained"]:
+            raise ModelError(
+                "The loss on the sample is not finite. Scale the inputs, or check the labels against the loss."
+            )
+        if outcome.rows and (publish := self._settings.publish) and publish.metric:
+            gate.reading(publish, outcome.report["scores"], outcome.report.get("metric_names", ()))
+        return finding
+
+    def _export(self) -> Finding | None:
+        """Exports the model that the nodes hold, so it needs no commit. Only a job that publishes depends on it."""
+        workers = self._workers
+        assert workers is not None
+        if workers.model is None:
+            if "source" not in self._passed:
+                return None
+            try:
+                workers.initialize_model({})  # enough for a model that declares its inputs
+            except (ConfigError, InputError, ModelError):
+                return Finding("it was not tried, as no record shows the model's inputs yet", is_warning=True)
+        head = self._head.model_copy(update={"model": workers.model})
+        builder = self._job.code(self._job.builder, "model.builder")
+        try:
+            with exported(head, workers.save(), builder, self._settings, card_of(head)):
+                return Finding("the model can be written as a SavedModel")
+        except (ConfigError, ModelError) as error:
+            if self._settings.publish:
+                raise
+            return Finding(f"the job can train, but `predict` and `[publish]` would fail. {error}", is_warning=True)
+
+    def _sample_files(self, path: str) -> int:
+        """How many of the oldest files to try: the first alone may be unlike the rest."""
+        files = open_directory(self._spark, path, self._store.root).walk()
+        oldest = sorted((info for name, info in files.items() if is_finished(name)), key=lambda info: info.modified_ms)
+        totals = accumulate(info.size for info in oldest[:_SAMPLE_FILES])
+        return max(sum(total <= _SAMPLE_BYTES for total in totals), 1)

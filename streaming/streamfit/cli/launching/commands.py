@@ -1,0 +1,61 @@
+"""The commands that come before a run: init, check and submit."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from streamfit.cli.session import spark_session, training_conf
+from streamfit.cli.terminal import harmless, show_messages
+from streamfit.config.job import load_job
+from streamfit.protocol.errors import ConfigError
+
+
+def init(sample: Path, labels: Sequence[str], folder: Path) -> None:
+    from streamfit.cli.launching.scaffold import write_job
+
+    remarks = write_job(sample, labels, folder)
+    print(harmless("\n".join(remarks)))
+    job = harmless(shlex.quote(str(folder / "job.toml")))
+    print(f"Wrote model.py and job.toml, and copied the sample to drops/. Next: streamfit check {job}")
+
+
+def check(file: Path, verbose: bool) -> None:
+    from streamfit.cli.launching.checks import Checks
+
+    job = load_job(file)
+    job.code(job.builder, "model.builder")
+    _say("ok", "job file", "its keys are sound, and its code is there")
+    show_messages(verbose)
+    failed = []
+    with spark_session(training_conf(job), verbose) as spark:
+        _say("ok", "Spark", f"version {spark.version} has started")
+        checks = Checks(spark, job)
+        for name, outcome in checks.run():
+            failed += [name] if isinstance(outcome, Exception) else []
+            passed = "warning" if name in checks.warned else "ok"
+            verdict = "FAILED" if name in failed else passed if outcome else "skipped"
+            _say(verdict, name, str(outcome or "it needs a check that has failed"))
+    if failed:
+        raise ConfigError(f"These checks failed: {', '.join(failed)}.")
+
+
+def _say(verdict: str, name: str, text: str) -> None:
+    indented = harmless(text).replace("\n", "\n" + " " * 20)
+    print(f"{verdict:<8}{name:<12}{indented}", flush=True)
+
+
+def submit(file: Path, options: Sequence[str], packed: str | None, action: Sequence[str], dry_run: bool) -> None:
+    from streamfit.cli.launching.submission import submission
+
+    planned = submission(load_job(file), options, packed, action)
+    if dry_run:
+        settings = (f"{name}={shlex.quote(value)}" for name, value in planned.environment.items())
+        print(" ".join([*settings, shlex.join(planned.command)]))
+        return
+    sys.stdout.flush()
+    # Replacing this process lets signals and the exit status pass straight through.
+    os.execve(planned.command[0], planned.command, os.environ | planned.environment)

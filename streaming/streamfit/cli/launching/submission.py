@@ -1,0 +1,138 @@
+"""Builds the spark-submit command for a job."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from streamfit.cli.launching.launcher import files_to_ship, write_launcher
+from streamfit.config.job import Job
+from streamfit.config.sources import KafkaSource
+from streamfit.protocol.errors import ConfigError
+from streamfit_connectors.kafka.connector import connector_conf
+from streamfit_connectors.kafka.errors import KafkaSetupError
+from streamfit_connectors.spark.installation import read_properties, spark_defaults, spark_home
+
+_AS_CONF = {
+    "--master": "spark.master",
+    "--deploy-mode": "spark.submit.deployMode",
+    "--jars": "spark.jars",
+    "--packages": "spark.jars.packages",
+    "--archives": "spark.archives",
+}
+"""Options that we read or add to. On the command line they would replace the setting, so they become it."""
+_WITHOUT_VALUE = ("--verbose", "-v", "--supervise", "--load-spark-defaults")
+_TENSORFLOW_MB = 1536
+_ENVIRONMENT = "streamfit-env"
+
+
+@dataclass(frozen=True)
+class Submission:
+    command: list[str]
+    environment: dict[str, str]
+    """Beyond this process's own."""
+
+
+def submission(job: Job, options: Sequence[str], packed: str | None, action: Sequence[str]) -> Submission:
+    """The command line beats the job's `[spark]`, which beats spark-defaults.conf, which beats our suggestions."""
+    home = _spark_installation()
+    given, passed_on = _parsed(options)
+    file = dict(pairwise(passed_on)).get("--properties-file")
+    defaults = read_properties(Path(file)) if file else spark_defaults()
+    conf = job.spark | given
+    known = defaults | conf
+    master, remote = known.get("spark.master", "local"), known.get("spark.submit.deployMode") == "cluster"
+    if remote and master.startswith(("spark:", "local")):
+        raise ConfigError("Spark runs Python in cluster mode only on YARN and Kubernetes. Use --deploy-mode client.")
+    conf = {key: value for key, value in _suggestions(job, known, remote).items() if key not in known} | conf
+    if given.get("spark.dynamicAllocation.enabled", "false").lower() != "false":
+        raise ConfigError("Dynamic allocation would take away the executors that hold the model. Leave it off.")
+    conf["spark.dynamicAllocation.enabled"] = "false"
+    environment = {"SPARK_HOME": str(home)}
+    if packed:
+        conf |= _with_environment(packed, known, remote)
+    elif not ({"spark.pyspark.python"} & known.keys() or os.environ.get("PYSPARK_PYTHON") or master.startswith("k8s")):
+        conf["spark.pyspark.python"] = sys.executable
+    if isinstance(job.source, KafkaSource):
+        try:
+            conf |= connector_conf(defaults | conf, job.source.connector_jars)
+        except KafkaSetupError as error:
+            raise ConfigError(str(error)) from None
+    job.code(job.builder, "model.builder")  # a wrong path is refused here, not on the cluster
+    launcher = write_launcher(files_to_ship(job) if remote else {})
+    flags = [
+        word
+        for flag in ("--master", "--deploy-mode")
+        if _AS_CONF[flag] in conf
+        for word in (flag, conf.pop(_AS_CONF[flag]))
+    ]
+    flags += [word for key, value in sorted(conf.items()) for word in ("--conf", f"{key}={value}")]
+    arguments = [*action, f"./{job.file.name}" if remote else str(job.file)]
+    return Submission([str(home / "bin" / "spark-submit"), *flags, *passed_on, str(launcher), *arguments], environment)
+
+
+def _spark_installation() -> Path:
+    """SPARK_HOME, or else the cluster's own spark-submit if that is on the path, or else PySpark's."""
+    if (found := shutil.which("spark-submit")) and ((home := Path(found).resolve().parents[1]) / "jars").is_dir():
+        os.environ.setdefault("SPARK_HOME", str(home))
+    if not (spark_home() / "bin" / "spark-submit").exists():
+        raise ConfigError(f"There is no bin/spark-submit under {spark_home()}. Correct SPARK_HOME.")
+    return spark_home()
+
+
+def _parsed(options: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    conf, passed_on = {}, []
+    words = iter(options)
+    for word in words:
+        name, joined, value = word.partition("=") if word.startswith("--") else (word, "", "")
+        if name in _WITHOUT_VALUE:
+            passed_on.append(name)
+            continue
+        if not name.startswith("-"):
+            raise ConfigError(
+                f"{word!r} is no option of spark-submit. The job file comes first, and then only options."
+            )
+        if not joined and not (value := next(words, "")):
+            raise ConfigError(f"{name} needs a value.")
+        if name in ("--conf", "-c"):
+            key, equals, setting = value.partition("=")
+            if not equals:
+                raise ConfigError(f"--conf takes KEY=VALUE, not {value!r}.")
+            conf[key] = setting
+        elif name in _AS_CONF:
+            conf[_AS_CONF[name]] = value
+        else:
+            passed_on += [name, value]
+    return conf, passed_on
+
+
+def _suggestions(job: Job, known: dict[str, str], remote: bool) -> dict[str, str]:
+    cluster, master = job.settings.cluster, known.get("spark.master")
+    conf = {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"}
+    if not master:
+        return conf | {"spark.master": f"local[{max(os.cpu_count() or 1, cluster.workers)}]"}
+    if master.startswith(("yarn", "k8s")):
+        conf["spark.executor.instances"] = str(cluster.workers)
+        conf["spark.executor.memoryOverhead"] = f"{_TENSORFLOW_MB + (cluster.staging_memory >> 20)}m"
+        conf["spark.executor.failuresValidityInterval"] = "1h"
+        if remote:
+            conf["spark.driver.memoryOverhead"] = f"{_TENSORFLOW_MB if job.settings.publish else 768}m"
+    if master.startswith("yarn"):
+        conf["spark.yarn.am.attemptFailuresValidityInterval"] = "1h"
+    return conf
+
+
+def _with_environment(packed: str, known: dict[str, str], remote: bool) -> dict[str, str]:
+    if ":/" not in packed and not Path(packed).is_file():
+        raise ConfigError(f"--env: there is no file {packed}. `venv-pack -o {packed}` writes one.")
+    python = f"./{_ENVIRONMENT}/bin/python"
+    return {
+        "spark.archives": ",".join(filter(None, (known.get("spark.archives"), f"{packed}#{_ENVIRONMENT}"))),
+        "spark.pyspark.python": python,
+        "spark.pyspark.driver.python": python if remote else sys.executable,
+    }

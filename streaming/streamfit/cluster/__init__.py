@@ -1,0 +1,1 @@
+"""Starts, supervises and reaches the nodes. The trainer and `tfos` share it."""

@@ -1,0 +1,107 @@
+"""Starts a node from a barrier task, and returns so that the slot is free for feeding."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pyspark import BarrierTaskContext, SparkFiles
+
+from streamfit.cluster.addresses import own_address
+from streamfit.cluster.logs import log_tail
+from streamfit.cluster.node_config import NodeConfig, announced_port
+from streamfit.cluster.scratch import local_disk
+from streamfit.protocol import disks
+from streamfit.protocol.errors import ClusterError, ConfigError, StreamfitError
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: str
+    token: str
+    address: str | None
+    timeout: float
+    threads: int | None
+    executor_cores: int | None
+    echoes: bool = False
+    """Whether the node's output also goes to this process's stderr, which Spark puts in the executor's log."""
+
+    def __call__(self, _: Iterable[Any]) -> Iterator[dict[str, Any]]:
+        """Failures are returned, so that the driver can stop the nodes that did start."""
+        task = BarrierTaskContext.get()
+        hosts = [info.address.rpartition(":")[0].strip("[]") for info in task.getTaskInfos()]
+        gpus = list(resource.addresses) if (resource := task.resources().get("gpu")) else []
+        host = hosts[task.partitionId()]
+        yield self.here(host, gpus, neighbours=hosts.count(host))
+
+    def here(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
+        try:
+            return self._start(own_address(host, self.address), gpus, neighbours)
+        except StreamfitError as error:
+            return {"host": host, "error": str(error), "final": isinstance(error, ConfigError)}
+
+    def _start(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = self.threads or max(min(cores // neighbours, self.executor_cores or cores), 1)
+        with disks.EXECUTOR_SCRATCH.writing(local_disk() or tempfile.gettempdir()):
+            folder = Path(tempfile.mkdtemp(prefix="streamfit-node-", dir=local_disk()))
+        with (folder / "node.log").open("ab") as log, os.fdopen(os.dup(2), "wb") as stderr:
+            echo = stderr.fileno() if self.echoes else None
+            shipped = SparkFiles.getRootDirectory()
+            orders = NodeConfig(self.program, self.token, host, _executor_pid(), self.timeout, threads, shipped, echo)
+            with disks.EXECUTOR_SCRATCH.writing(folder.parent):
+                orders.write(folder)
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", "streamfit.cluster.supervisor", str(folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[echo] if echo else [],
+                env=_environment(gpus, threads),
+                start_new_session=True,
+            )
+        threading.Thread(target=process.wait, daemon=True).start()  # or it would end as a zombie
+        deadline = time.monotonic() + self.timeout
+        while not all(ports := {name: announced_port(folder, name) for name in ("supervisor", "program")}.values()):
+            if process.returncode is not None or time.monotonic() > deadline:
+                reason = log_tail(folder) or "It did not open its ports within `start_timeout`."
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                shutil.rmtree(folder, ignore_errors=True)
+                raise ClusterError(reason)
+            time.sleep(0.02)
+        supervisor, program = ports
+        return {"host": host, "supervisor": supervisor, "program": program, "gpus": gpus, "pid": process.pid}
+
+
+def _environment(gpus: list[str], threads: int) -> dict[str, str]:
+    return {
+        "TF_CPP_MIN_LOG_LEVEL": "1",
+        # Rows arrive on many threads, and glibc would keep each one's freed memory for it alone.
+        "MALLOC_ARENA_MAX": str(threads + 1),
+        **os.environ,
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "KERAS_BACKEND": "tensorflow",
+        "PYTHONHASHSEED": "0",  # a vocabulary made from a set must have one order on all nodes
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),  # with what --py-files added
+    }
+
+
+def _executor_pid() -> int | None:
+    for parent in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if parent.name() == "java":
+                return parent.pid
+    return None

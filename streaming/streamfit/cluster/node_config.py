@@ -1,0 +1,44 @@
+"""What a node's processes are told when they start. It travels in a private file, never on a command line."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+LEASE_SECONDS = 20.0
+"""A node exits when the driver has been silent for this long."""
+
+
+@dataclass(frozen=True)
+class NodeConfig:
+    program: str
+    """The class to run, as "module:name". It is given these orders and its folder."""
+    token: str = field(repr=False)
+    host: str
+    executor_pid: int | None
+    first_lease: float
+    threads: int
+    spark_files: str = ""
+    """Where the executor keeps what `--files` shipped."""
+    echo: int | None = None
+    """A file descriptor that the log is copied to."""
+
+    def write(self, folder: Path) -> None:
+        (folder / "orders.json").write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, folder: Path) -> NodeConfig:
+        return cls(**json.loads((folder / "orders.json").read_text()))
+
+
+def announce_port(folder: Path, process: str, port: int) -> None:
+    (folder / f"{process}.partial").write_text(str(port))
+    (folder / f"{process}.partial").rename(folder / f"{process}.port")
+
+
+def announced_port(folder: Path, process: str) -> int | None:
+    try:
+        return int((folder / f"{process}.port").read_text())
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,90 @@
+"""Holds the driver's lease and watches the executor, apart from the program so that it can kill a frozen one."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from streamfit.cluster.logs import NodeLog, log_tail
+from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_port
+from streamfit.cluster.transport import Server
+
+
+class Supervisor:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._orders = NodeConfig.read(folder)
+        self._expires = time.monotonic() + self._orders.first_lease
+        self._dismissed = threading.Event()
+        self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
+        self._log = NodeLog(folder, self._orders.echo)
+        # The program ends the node when this pipe closes or falls silent, in case this process is killed or frozen.
+        self._program = subprocess.Popen(
+            [sys.executable, "-P", "-m", "streamfit.worker.server", str(folder), str(os.getpid())],
+            stdin=subprocess.PIPE,
+        )
+        assert self._program.stdin is not None
+        self._pulse = self._program.stdin.fileno()
+        os.set_blocking(self._pulse, False)
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self._dismissed.set())
+        server = Server(self._orders.host, self._orders.token, {"renew": self._renew, "stop": self._stop})
+        announce_port(self._folder, "supervisor", server.port)
+        while not self._dismissed.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
+            self._log.trim()
+            with suppress(OSError):  # the program has ended, or is frozen itself
+                os.write(self._pulse, b".")
+        self._clear_away()
+        threading.Thread(target=server.shutdown, daemon=True).start()
+        time.sleep(0.1)  # lets the reply to `stop` leave
+
+    def _renew(self) -> dict[str, Any]:
+        self._expires = time.monotonic() + LEASE_SECONDS
+        status = self._program.poll()
+        return {"exit_status": status, "log": "" if status is None else log_tail(self._folder)}
+
+    def _stop(self) -> None:
+        self._clear_away()
+        self._dismissed.set()
+
+    def _clear_away(self) -> None:
+        self._program.kill()
+        self._program.wait()
+        self._log.flush()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _executor_lives(self) -> bool:
+        try:
+            executor = self._executor
+            return executor is None or (executor.is_running() and executor.status() != psutil.STATUS_ZOMBIE)
+        except psutil.NoSuchProcess:
+            return False
+
+
+def main() -> None:
+    folder = Path(sys.argv[1])
+    if os.getsid(0) != os.getpid():
+        sys.exit("A node ends by killing its process group, so it must be started in a session of its own.")
+    try:
+        Supervisor(folder).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os.killpg(os.getpid(), signal.SIGKILL)  # this node's own session, with whatever the program started
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""Adds a micro-batch to the books, and refuses one that shows the job to be set up wrongly."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from streamfit.ingest.routing import Key, SplitReport
+from streamfit.observability.state import RejectedCause
+from streamfit.protocol.errors import Diverged, InputError
+from streamfit.sources.batch import Batch
+from streamfit.store.manifest import Manifest, Rows
+from streamfit_connectors.records.contract import Cause
+
+_SAMPLE_PER_BATCH = 1000
+_SKIP_HALF_LIFE_STEPS = 1000
+_SKIP_EVIDENCE_STEPS = 20
+_MISFIT_RECORDS = 10
+_OF_THE_JOB = (Cause.MISSING_COLUMN, Cause.WRONG_FORMAT)
+_OF_RECORDS = (Cause.MALFORMED, Cause.MISSING_VALUE, Cause.BAD_VALUE, Cause.WRONG_LENGTH)
+NOTHING_COMMITTED = "Nothing was committed, so the corrected job will read this batch."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    rows: int
+    """That reached the nodes."""
+    causes: Counter[str]
+    rejects: list[dict[str, Any]]
+    """A sample, as it is written to `rejects/`."""
+    report: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, batch: Batch, seals: Mapping[Key, SplitReport], report: Mapping[str, Any] | None) -> Outcome:
+        splits = [batch.own_rejects, *seals.values()]
+        causes: Counter[str] = Counter()
+        for split in splits:
+            causes.update(split.causes)
+        # A whole file's reject is never left out of the sample, nor is a cause's first.
+        sample = sorted(
+            (each for split in splits for each in split.sample), key=lambda each: each["position"] is not None
+        )
+        kept = sum(each["position"] is None for each in sample) + _SAMPLE_PER_BATCH
+        firsts = {each["cause"]: index for index, each in reversed(list(enumerate(sample)))}
+        sample[kept:] = [sample[index] for index in sorted(firsts.values()) if index >= kept]
+        rejects = [
+            {
+                "origin": batch.origin(each["place"], each["position"], seals),
+                **{key: each[key] for key in ("cause", "reason", "record", "count")},
+            }
+            for each in sample
+        ]
+        return cls(sum(split.rows for split in splits), causes, rejects, report or {})
+
+    def by_cause(self) -> list[RejectedCause]:
+        """Each cause with its first example, the commonest first."""
+        examples = {each["cause"]: each for each in reversed(self.rejects)}
+        return [
+            RejectedCause(
+                cause, count, *(examples.get(cause, {}).get(key, "") for key in ("origin", "reason", "record"))
+            )
+            for cause, count in self.causes.most_common()
+            if count
+        ]
+
+
+def fail_if_all_rejected(outcome: Outcome) -> None:
+    """For a job that has never trained, where a wrong setting would otherwise reject the whole backlog."""
+    if outcome.rows:
+        return
+    of_records = sum(outcome.causes[cause] for cause in _OF_RECORDS) >= _MISFIT_RECORDS
+    if telling := _with_cause(outcome.rejects, _OF_THE_JOB) or (
+        of_records and _with_cause(outcome.rejects, _OF_RECORDS)
+    ):
+        raise InputError(
+            f"No record of the first batch can be used. {telling[0]['origin']}: {telling[0]['reason']}. "
+            + NOTHING_COMMITTED
+        )
+
+
+def _with_cause(rejects: Sequence[dict[str, Any]], causes: Sequence[Cause]) -> list[dict[str, Any]]:
+    return [reject for reject in rejects if reject["cause"] in causes]
+
+
+def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fraction: float) -> Manifest:
+    report = outcome.report
+    rows = Rows(trained=report.get("trained", 0), skipped=report.get("skipped", 0), rejected=outcome.causes.total())
+    if rows.trained + rows.skipped != outcome.rows:
+        raise RuntimeError(f"{outcome.rows} rows were dealt, and the nodes account for {rows}.")
+    return head.model_copy(
+        update={
+            "kind": "batch",
+            "position": batch.position.model_copy(update={"generation": head.position.generation}),
+            "batches": head.batches + 1,
+            "steps": head.steps + report.get("steps", 0),
+            "rows": head.rows + rows,
+            "batch_rows": rows,
+            "causes": dict(Counter(head.causes) + outcome.causes),
+            "lost_offsets": head.lost_offsets + batch.lost_offsets,
+            "recent_skips": _recent_skips(head, report, max_skipped_fraction),
+            "scores": report.get("scores") or head.scores,
+            "recent_scores": report.get("recent") or head.recent_scores,
+            "overall_scores": report.get("overall") or head.overall_scores,
+            "metric_names": tuple(report.get("metric_names") or head.metric_names),
+            "decoded_fields": batch.decoded_fields if outcome.rows else head.decoded_fields,
+        }
+    )
+
+
+def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
+    """Its record in `rejects/` outlives the commit, and tells which input to look at or to send again."""
+    record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": outcome.rows}
+    record["position"] = batch.position.model_dump()
+    return replace(outcome, report={"skipped": outcome.rows}, rejects=[record, *outcome.rejects])
+
+
+def _recent_skips(head: Manifest, report: Mapping[str, Any], limit: float) -> tuple[float, float]:
+    """The first few steps are judged as if there had been more, so that one bad row cannot stop a new job."""
+    new_drops = report.get("dropped_steps", 0)
+    new_steps = new_drops + report.get("steps", 0)
+    fading = 0.5 ** (new_steps / _SKIP_HALF_LIFE_STEPS)
+    dropped, steps = head.recent_skips[0] * fading + new_drops, head.recent_skips[1] * fading + new_steps
+    if new_drops and dropped > limit * max(steps, _SKIP_EVIDENCE_STEPS):
+        raise Diverged(
+            f"{dropped:.0f} of the last {steps:.0f} steps gave a loss or an update that was not finite, which is "
+            f"more than `max_skipped_fraction` ({limit:g}). Check the inputs' scale and the learning rate. "
+            "This batch was not committed."
+        )
+    return dropped, steps

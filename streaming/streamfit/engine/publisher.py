@@ -1,0 +1,155 @@
+"""Takes the last commit through the gate to a new version."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from streamfit.cluster.halt import Halt
+from streamfit.config.code import Code
+from streamfit.config.settings import Settings
+from streamfit.engine.accounts import Outcome
+from streamfit.observability.state import ServiceState
+from streamfit.protocol.errors import InputError, transient_domain
+from streamfit.serving import gate
+from streamfit.serving.export import exported
+from streamfit.serving.versions import Versions, card_of
+from streamfit.store.manifest import Manifest
+from streamfit.store.reader import Store
+from streamfit.store.writer import Writer
+
+log = logging.getLogger("streamfit")
+_RETRY_SECONDS = 60.0
+Scoring = Callable[[], tuple[Manifest, dict[str, bytes], Outcome]]
+
+
+class _Candidate(NamedTuple):
+    head: Manifest
+    parts: Mapping[str, bytes]
+    scores: Mapping[str, float]
+    metric_names: Sequence[str]
+    objection: str = ""
+
+
+class Publisher:
+    """Training goes on meanwhile, except while a held-out file is scored."""
+
+    def __init__(
+        self,
+        versions: Versions,
+        writer: Writer,
+        builder: Code,
+        settings: Settings,
+        state: ServiceState,
+        halt: Halt,
+        score_holdout: Scoring | None,
+    ) -> None:
+        assert settings.publish is not None
+        self._versions = versions
+        self._writer = writer
+        self._builder = builder
+        self._settings = settings
+        self._own = settings.publish
+        self._state = state
+        self._halt = halt
+        self._score_holdout = score_holdout
+        self._lock = threading.Lock()
+        state.publishes = self._outcomes = Counter(published=0, refused=0, failed=0)
+        state.published = next(iter(versions.cards()), None)
+        self._judged = (state.published or {}).get("weights_sha256")
+        self._due = min((state.published or {}).get("commit_time", 0), time.time()) + self._own.every
+
+    def make_up_for_rollback(self) -> None:
+        """For a rollback that was cut short before it had published. It must come before any more training."""
+        head, card = self._writer.head, self._state.published
+        if card and card.get("last_rollback", head.last_rollback) < head.last_rollback:
+            publish_restored(self._versions, self._writer.store, head, self._builder, self._settings, self._halt)
+            self._state.published = self._versions.cards()[0]
+            self._judged = head.weights_sha256
+
+    def is_due(self) -> bool:
+        return time.time() >= self._due and self._is_new(self._state.head)
+
+    def publish(self) -> None:
+        """A failure that may pass is reported, and does not stop training."""
+        with self._lock:
+            if not self._is_new(self._state.head):
+                return
+            self._due = time.time() + self._own.every
+            try:
+                self._outcomes[self._attempt()] += 1
+            except Exception as error:
+                self._halt.raise_if_forced()
+                if transient_domain(error) not in ("storage", "cluster"):
+                    raise
+                self._outcomes["failed"] += 1
+                self._due = min(self._due, time.time() + _RETRY_SECONDS)
+                log.warning("The model could not be published, and will be tried again: %s", error)
+
+    def _is_new(self, head: Manifest) -> bool:
+        return bool(head.parts) and head.weights_sha256 != self._judged
+
+    def _attempt(self) -> str:
+        head, parts, scores, names, objection = self._candidate()
+        card = card_of(head)
+        if self._own.metric and not objection:
+            cards = self._versions.cards()
+            card["gate"] = gate.reading(self._own, scores, names)
+            card[gate.HISTORY] = gate.history(self._own, cards, head.time)
+            objection = gate.objection(self._own, card["gate"], cards, head.time)
+        if objection:
+            log.warning("Commit %d is not published: %s.", head.sequence, objection)
+        else:
+            with exported(head, parts, self._builder, self._settings, card, halt=self._halt) as model:
+                # The number comes first: if a newer driver publishes after the check, this one's is taken or lower.
+                version = self._versions.next_version()
+                self._writer.require_newest()
+                self._versions.add(model, version)
+            self._state.published = card | {"version": version}
+            log.info("Published commit %d as version %d.", head.sequence, version)
+            _retire(self._versions, self._own.keep)
+        self._judged = card["weights_sha256"]
+        return "refused" if objection else "published"
+
+    def _candidate(self) -> _Candidate:
+        if not self._score_holdout:
+            head, parts = self._writer.store.latest()
+            # A batch whose metric is not finite is left out of the recent score, which then describes an older model.
+            scores = {name: value for name, value in head.recent_scores.items() if name in head.scores}
+            return _Candidate(head, parts, scores, [*head.metric_names, *head.recent_scores, *head.overall_scores])
+        head, parts, outcome = self._score_holdout()
+        if not outcome.rows:
+            why = "".join(f" {each['origin']}: {each['reason']}." for each in outcome.rejects[:1])
+            raise InputError(f"No record of the `holdout` {self._own.holdout} can be used.{why}")
+        if rejected := outcome.causes.total():
+            log.warning("%d records of the `holdout` are unusable, such as %s.", rejected, outcome.rejects[0]["origin"])
+        overflow = "its loss on the `holdout` is not finite" if outcome.report["skipped"] else ""
+        report = outcome.report
+        return _Candidate(head, parts, report.get("scores", {}), report.get("metric_names", ()), overflow)
+
+
+def publish_restored(
+    versions: Versions, store: Store, head: Manifest, builder: Code, settings: Settings, halt: Halt | None = None
+) -> int:
+    """Publishes a rollback past the gate, since servers take the highest number. Later ones must match this model."""
+    assert settings.publish is not None
+    card: dict[str, Any] = card_of(head)
+    if settings.publish.holdout:
+        same = (each for each in versions.cards() if each.get("weights_sha256") == card["weights_sha256"])
+        card["gate"] = next((each.get("gate") for each in same), None)
+    elif settings.publish.metric in head.recent_scores:
+        card["gate"] = gate.reading(settings.publish, head.recent_scores)
+    with exported(head, store.parts(head), builder, settings, card, halt=halt) as model:
+        versions.add(model, version := versions.next_version())
+    _retire(versions, settings.publish.keep)
+    return version
+
+
+def _retire(versions: Versions, keep: int) -> None:
+    with suppress(OSError):  # the next version's turn makes up for it
+        versions.retire(keep)

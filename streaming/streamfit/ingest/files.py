@@ -1,0 +1,166 @@
+"""Decodes the splits of dropped files."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import os
+import socket
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import IO, Any, BinaryIO, cast
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamfit.cluster.scratch import local_disk
+from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
+from streamfit.ingest.routing import BatchRouting, sender_of
+from streamfit.protocol import disks
+from streamfit_connectors.records.contract import Column, Decoded, Format
+from streamfit_connectors.records.partitions import Partition, read_partitioned
+from streamfit_connectors.spark.logs import plain_uri
+
+_BLOCK_BYTES = 8 << 20
+_UTF8_BOM = b"\xef\xbb\xbf"
+
+
+@dataclass(frozen=True)
+class FileSplit:
+    """A byte range of a file, which one task decodes."""
+
+    number: int
+    name: str
+    size: int
+    span: tuple[int, int]
+    local_path: str | None
+    partition: Partition = field(default_factory=dict)
+
+    def read(self, decoder: Format, file: BinaryIO, columns: Sequence[Column]) -> Iterator[Decoded]:
+        """Raises if the file has shrunk since it was planned, as the split would seem to hold no records."""
+        if file.seek(0, io.SEEK_END) < self.size:
+            raise OSError(f"{self.name} changed while it was read.")
+        return read_partitioned(decoder, self.partition, file, self.name, columns, self.span)
+
+
+OpenSplits = Iterator[tuple[FileSplit, BinaryIO]]
+Opener = Callable[[Iterator[Any]], OpenSplits]
+Plan = Mapping[str, Sequence[FileSplit]]
+
+
+def open_tasks(tasks: Iterable[Sequence[FileSplit]]) -> OpenSplits:
+    """Local files, which Python opens itself."""
+    for split in itertools.chain.from_iterable(tasks):
+        try:
+            file = Path(str(split.local_path)).open("rb")  # noqa: SIM115
+        except PermissionError:
+            # Spark tries the task again, perhaps elsewhere. The driver rejects the file if no host may read it.
+            raise PermissionError(f"The executor on {socket.gethostname()} may not read {split.name}.") from None
+        except FileNotFoundError:
+            # The driver looks again before it retries, and reports the file as lost if it is gone there too.
+            raise FileNotFoundError(
+                f"This executor cannot see {split.name}. A local directory must be mounted on every host."
+            ) from None
+        else:
+            with file:
+                yield split, file
+
+
+def open_numbered_tasks(tasks: Sequence[Sequence[FileSplit]], batches: Iterable[pa.RecordBatch]) -> OpenSplits:
+    return open_tasks(tasks[number] for batch in batches for number in batch.column(0).to_pylist())
+
+
+def open_whole(plan: Plan, batches: Iterable[pa.RecordBatch]) -> OpenSplits:
+    """From Spark's binaryFile reader: a row of path and content for each file."""
+    for batch in batches:
+        for path, content in zip(*batch.columns, strict=True):
+            file = io.BytesIO(content.as_py())
+            for split in _splits_of(plan, path.as_py()):
+                yield split, file
+
+
+def open_spooled(plan: Plan, batches: Iterable[pa.RecordBatch]) -> OpenSplits:
+    """From Spark's text reader, which is the one way to stream a large Hadoop file to Python unchanged."""
+    splits: Sequence[FileSplit] = ()
+    folder = local_disk() or tempfile.gettempdir()
+    with disks.EXECUTOR_SCRATCH.writing(folder):
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    try:
+        for batch in (batch for batch in batches if batch.num_rows):
+            lines, paths = batch.columns
+            splits = splits or _splits_of(plan, paths[0].as_py())
+            whole = pa.ListArray.from_arrays([0, len(lines)], lines)
+            with disks.EXECUTOR_SCRATCH.writing(folder):
+                file.write(pc.binary_join(whole, pa.scalar(b"\n", lines.type))[0].as_buffer())
+                file.write(b"\n")
+                file.flush()
+        if splits:
+            _restore_ends(file, splits[0])
+        for split in splits:
+            yield split, cast(BinaryIO, file)
+    finally:
+        with suppress(OSError):  # closing would try a failed write again
+            file.close()
+
+
+def _splits_of(plan: Plan, path: str) -> Sequence[FileSplit]:
+    return plan.get(path) or plan[plain_uri(path)]
+
+
+def _restore_ends(file: IO[bytes], split: FileSplit) -> None:
+    """The reader drops a byte-order mark and does not say if the last line ended. The size tells both."""
+    missing = split.size - file.tell()
+    if missing not in (-1, 0, len(_UTF8_BOM) - 1, len(_UTF8_BOM)):
+        raise OSError(f"{split.name} changed while it was read.")
+    if missing > 0:
+        _prepend(file, _UTF8_BOM)
+    file.truncate(split.size)
+    file.flush()
+
+
+def _prepend(file: IO[bytes], start: bytes) -> None:
+    size = file.tell()
+    for offset in reversed(range(0, size, _BLOCK_BYTES)):
+        file.seek(offset)
+        block = file.read(min(_BLOCK_BYTES, size - offset))
+        file.seek(offset + len(start))
+        file.write(block)
+    file.seek(0)
+    file.write(start)
+
+
+def deal_files(opener: Opener, decoder: Format, table: BatchRouting, items: Iterator[Any]) -> None:
+    with table.sender() as sender:
+        for split, file in opener(items):
+            seal = sender.open((split.number,))
+            for run in split.read(decoder, file, table.columns):
+                seal.account(run, split.number)
+                if run.rows.num_rows:
+                    sender.send(seal, run.rows)
+            sender.seal(seal)
+
+
+def for_transform(
+    opener: Opener, decoder: Format, request: DecodeRequest, items: Iterator[Any]
+) -> Iterator[pa.RecordBatch]:
+    with sender_of(request.table) as sender:
+        for split, file in opener(items):
+            rows = SplitDecoder(request, sender, split.number)
+            yield from rows.rows(partial(split.read, decoder, file))
+            rows.finish()
+
+
+def can_open(paths: Sequence[str], _: object) -> list[str]:
+    """Those of some local files that this executor may read."""
+    return [path for path in paths if os.access(path, os.R_OK, effective_ids=True)]
+
+
+def pack(splits: Sequence[FileSplit], task_bytes: int) -> list[list[FileSplit]]:
+    """Neighbours share a task, so that tasks finish in about the order of training."""
+    ends = itertools.accumulate(split.span[1] - split.span[0] for split in splits)
+    tasks = itertools.groupby(zip(ends, splits, strict=True), key=lambda pair: (pair[0] - 1) // task_bytes)
+    return [[split for _, split in task] for _, task in tasks]

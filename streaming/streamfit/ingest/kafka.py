@@ -1,0 +1,86 @@
+"""Decodes Kafka's values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
+from streamfit.ingest.frames import ORIGIN
+from streamfit.ingest.routing import BatchRouting, sender_of
+from streamfit_connectors.records.contract import Column, Decoded, Format
+
+MESSAGE_COLUMNS = {"key": "binary", "topic": "string", "timestamp": "timestamp"}
+"""What a transform may know of a message beside its value, with Spark's types."""
+
+
+def place_of(topic: str, partition: int) -> str:
+    """Sorts by topic and then by number. No topic's name has a space."""
+    return f"{topic} {partition:06}"
+
+
+def deal_messages(decoder: Format, table: BatchRouting, batches: Iterable[pa.RecordBatch]) -> None:
+    with table.sender() as sender:
+        for place, own in _by_partition(batches):
+            seal = sender.open((place,))
+            for batch in own:
+                seal.cover(batch.column("offset").to_numpy())
+                (run,) = _read(decoder, batch, table.columns)
+                seal.account(run, place)
+                seal.extend_tail(run.positions, _rejected(batch, run.positions))
+                if run.rows.num_rows:
+                    sender.send(seal, run.rows)
+            sender.seal(seal)
+
+
+def for_transform(
+    decoder: Format, request: DecodeRequest, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    with sender_of(request.table) as sender:
+        for place, own in _by_partition(batches):
+            split = SplitDecoder(request, sender, place)
+            for batch in own:
+                split.seal.cover(offsets := batch.column("offset").to_numpy())
+                for rows in split.rows(partial(_read, decoder, batch)):
+                    indexes = np.searchsorted(offsets, rows.column(ORIGIN).field("position").to_numpy())
+                    of_message = batch.select(list(MESSAGE_COLUMNS)).take(indexes)
+                    yield pa.record_batch(rows.columns + of_message.columns, [*rows.schema.names, *MESSAGE_COLUMNS])
+                split.seal.extend_tail(offsets[:0], _rejected(batch, split.accepted))  # the transform's rows come later
+            split.finish()
+
+
+def infer(decoder: Format, batches: Iterable[pa.RecordBatch]) -> list[Column]:
+    return next(filter(None, (decoder.infer_values(batch.column("value")) for batch in batches)), [])
+
+
+def _by_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iterator[pa.RecordBatch]]]:
+    """A task has the records of one Kafka partition, or none."""
+
+    def place(batch: pa.RecordBatch) -> str:
+        first, last = (place_of(batch["topic"][row].as_py(), batch["partition"][row].as_py()) for row in (0, -1))
+        if first != last:
+            raise RuntimeError("Spark gave one task the records of several Kafka partitions.")
+        return first
+
+    return itertools.groupby((batch for batch in batches if batch.num_rows), place)
+
+
+def _rejected(batch: pa.RecordBatch, accepted: np.ndarray) -> np.ndarray:
+    """The other messages' offsets, but for tombstones. A run's rejects do not tell, as it folds them together."""
+    offsets = batch.column("offset").filter(batch.column("value").is_valid()).to_numpy()
+    return offsets[~np.isin(offsets, accepted)]
+
+
+def _read(decoder: Format, batch: pa.RecordBatch, columns: Sequence[Column]) -> list[Decoded]:
+    """The batch's values as one run, whose positions are offsets."""
+    offsets = batch.column("offset").to_numpy()
+    run = decoder.read_values(batch.column("value"), columns)
+    rejects = [
+        each if each.position is None else replace(each, position=int(offsets[each.position])) for each in run.rejects
+    ]
+    return [replace(run, positions=offsets[run.positions], rejects=rejects)]

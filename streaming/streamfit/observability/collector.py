@@ -1,0 +1,146 @@
+"""Turns the service's state into metrics at each scrape. What is unknown is left out, never shown as zero."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, get_args
+
+from prometheus_client import Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from streamfit.observability.lag import Lag
+from streamfit.observability.state import BatchDone, Phase, ServiceState
+from streamfit.store.manifest import Rows
+from streamfit_connectors.records.contract import Cause
+
+_BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
+
+
+class StateCollector(Collector):
+    def __init__(self, state: ServiceState) -> None:
+        self._state = state
+        self._phases = Histogram(
+            "streamfit_phase_seconds",
+            "Time that a micro-batch spent in each phase. Staging and training overlap.",
+            ["phase"],
+            buckets=_BUCKETS,
+            registry=None,
+        )
+        for phase in ("stage", "train", "commit"):
+            self._phases.labels(phase)
+        state.observers.append(self._observe)
+
+    def _observe(self, done: BatchDone) -> None:
+        for phase, seconds in done.phases.items():
+            self._phases.labels(phase).observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        families = (*self._feed(), *self._model(), *self._quality(), *self._service(), *self._phases.collect())
+        for family in families:
+            family.samples = [each for each in family.samples if not each.name.endswith("_created")]
+            if family.samples:
+                yield family
+
+    def _head_is_read(self) -> bool:
+        """Until the checkpoint has been read, a passing zero would look like a reset to Prometheus."""
+        return bool(self._state.head.sequence) or self._state.phase not in ("starting", "stopped")
+
+    def _feed(self) -> Iterator[Metric]:
+        state = self._state
+        if lag := state.lag:
+            yield from _lag(lag)
+        yield _gauge("source_reachable", "Whether lag could be measured at the last try.", state.source_reachable)
+        yield _gauge("ignored_files", "Files that will not be read as they are now.", state.ignored_files, "reason")
+        quiet = time.monotonic() - state.last_data
+        yield _gauge("seconds_since_last_data", "Since the last batch with any record, or the start.", quiet)
+        yield _gauge("feed_timeout_seconds", "How long the service waits for data.", state.feed_timeout or math.inf)
+
+    def _model(self) -> Iterator[Metric]:
+        head = self._state.head
+        if not self._head_is_read():
+            return
+        # Counters may only rise, so rows and steps stay where they were counted before any rollback.
+        undone = head.rolled_back
+        rows = head.rows + Rows(trained=undone.rows, skipped=-undone.rows)
+        yield _counter(
+            "rows", "Rows by what became of them when their batch was committed.", rows.model_dump(), "outcome"
+        )
+        yield _gauge(
+            "rolled_back_rows", "Trained rows that rollbacks have taken out of the model.", max(undone.rows, 0)
+        )
+        causes = dict.fromkeys(map(str, Cause), 0) | head.causes  # or a cause's first rejects would be no increase
+        yield _counter("rejects", "Rejected records and files.", causes, "cause")
+        yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", head.lost_offsets)
+        yield _counter("batches", "Committed micro-batches.", head.batches)
+        yield _counter("steps", "Committed optimizer steps.", head.steps + undone.steps)
+        age = max(time.time() - head.time, 0) if head.sequence else None
+        yield _gauge("seconds_since_last_commit", "The age of the committed model.", age)
+        yield _gauge("loss", "The last micro-batch's loss, before it was learned.", head.scores.get("loss"))
+        scores = {name: value for name, value in head.scores.items() if name != "loss"}
+        yield _gauge(
+            "model_metric",
+            "The model's metrics on the last micro-batch, before it was learned.",
+            scores,
+            "name",
+        )
+        yield _gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
+        yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+
+    def _quality(self) -> Iterator[Metric]:
+        state, head = self._state, self._state.head
+        if self._head_is_read():
+            at_alarm = head.drift.rows_at_alarm
+            drifting = at_alarm is not None and head.rows.read - at_alarm < state.score_window
+            yield _gauge("drift", "1 from a drift alarm until `score_window` more rows are read.", drifting)
+            yield _counter("drift_alarms", "Times that the loss was found to have risen.", head.drift.alarms)
+            yield _counter("held_batches", "Micro-batches that the spike guard held back.", head.held_batches)
+        if watch := head.baseline:
+            yield _gauge("baseline_loss", "The recent loss of predicting the label's running mean.", watch.loss)
+            yield _gauge("worse_than_baseline", "1 while the model has long been far worse.", watch.is_far_worse)
+        yield _counter("publishes", "Tries to publish in this run.", dict(state.publishes or {}), "outcome")
+        if card := state.published:
+            yield _gauge("published_version", "The highest published version.", card["version"])
+            age = max(time.time() - card["commit_time"], 0) if "commit_time" in card else None
+            yield _gauge("published_age_seconds", "Since the published model's commit.", age)
+
+    def _service(self) -> Iterator[Metric]:
+        state, phase = self._state, self._state.reported_phase
+        yield _gauge("workers_live", "Nodes that are running and answer.", state.live_workers())
+        yield _gauge(
+            "state",
+            "1 for what the service is doing.",
+            {each: each == phase for each in get_args(Phase)},
+            "state",
+        )
+        yield _counter("retries", "Failures that were tried again in this run.", dict(state.retries), "cause")
+
+
+def _lag(lag: Lag) -> Iterator[Metric]:
+    yield _gauge("feed_lag_seconds", "The age of the oldest input not yet in the committed model.", lag.seconds)
+    yield _gauge("feed_lag_files", "Files not yet in the committed model.", lag.files)
+    yield _gauge("feed_lag_bytes", "The size of the files not yet in the committed model.", lag.bytes)
+    for name, field, meaning in (
+        ("feed_lag_records", "records", "Records not yet in the committed model."),
+        ("retention_headroom_records", "headroom_records", "Offsets that retention can delete harmlessly."),
+        ("retention_headroom_seconds", "headroom_seconds", "Until retention may delete an untrained record."),
+    ):
+        values = {key: getattr(each, field) for key, each in lag.partitions.items()}
+        yield _gauge(name, meaning, values, "topic", "partition")
+
+
+def _gauge(name: str, meaning: str, values: Any, *labels: str) -> Metric:
+    return _filled(GaugeMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
+
+
+def _counter(name: str, meaning: str, values: Any, *labels: str) -> Metric:
+    return _filled(CounterMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
+
+
+def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Any) -> Metric:
+    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
+        if value is not None:
+            family.add_metric(list(map(str, key)) if isinstance(key, tuple) else [key], float(value))
+    return family

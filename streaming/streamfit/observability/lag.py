@@ -1,0 +1,47 @@
+"""Lag, and what measures it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from streamfit.store.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Lag:
+    """The input that is not yet in the committed model."""
+
+    oldest: float | None
+    """When the oldest of it arrived, in seconds since the epoch."""
+    files: int | None = None
+    bytes: int | None = None
+    partitions: Mapping[tuple[str, int], Any] = field(default_factory=dict)
+    """Kafka's `PartitionLag` for each."""
+
+    @property
+    def seconds(self) -> float:
+        return 0.0 if self.oldest is None else max(time.time() - self.oldest, 0.0)
+
+    @property
+    def pending(self) -> bool:
+        return bool(self.files or any(each.records for each in self.partitions.values()))
+
+
+class LagProbe(Protocol):
+    """Measures a known source against the committed model. It is used by one thread."""
+
+    interval: float
+
+    def measure(self, head: Manifest) -> Lag | None:
+        """Raises OSError if the source cannot be reached, and StreamfitError if the run must end."""
+
+    def require_source(self) -> None:
+        """Raises InputError if the source is gone for good. Called before a failed stream restarts, on any thread."""
+
+    def ignored_files(self) -> dict[str, int]:
+        """How many files the stream will never read as they are now, by reason."""
+
+    def close(self) -> None: ...

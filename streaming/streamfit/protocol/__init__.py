@@ -1,0 +1,1 @@
+"""What the driver, the tasks and the nodes say to each other. It imports nothing else of streamfit."""

@@ -1,0 +1,71 @@
+"""Writes committed state as a model file. It runs as a process of its own, so the driver loads no TensorFlow."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import shutil
+import sys
+import tempfile
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from streamfit.config.code import Code
+from streamfit.config.settings import ModelSettings
+from streamfit.learning import state
+from streamfit.learning.binding import bind
+from streamfit.learning.models import build_model, create_variables
+from streamfit.learning.roles import column_roles
+from streamfit.protocol.errors import StreamfitError
+from streamfit.protocol.schema import Fields, from_fields
+from streamfit.serving.saved_model import write_saved_model
+from streamfit.serving.versions import CARD
+from streamfit.store.fingerprint import require_same_model
+
+
+def export(
+    builder: Code,
+    settings: ModelSettings,
+    fields: Fields,
+    fingerprint: Any,
+    parts: dict[str, bytes],
+    out: Path,
+    card: dict[str, Any],
+) -> None:
+    function = builder.load(out.parent)
+
+    def build() -> keras.Model:
+        return build_model(function, settings.seed)
+
+    model, signature = bind(build(), build, from_fields(fields), settings)
+    create_variables(model, signature)
+    require_same_model(fingerprint, state.fingerprint(model) | column_roles(model, signature), fields)
+    state.load(model, parts)
+    model.optimizer.finalize_variable_values(model.trainable_weights)  # with use_ema, as `fit` ends
+    if out.suffix == ".keras":
+        model.save(out)
+        return
+    card = card | {"signature": signature.to_json(), "serving": asdict(write_saved_model(model, signature, out))}
+    (out / CARD).parent.mkdir(exist_ok=True)
+    (out / CARD).write_text(json.dumps(card, indent=2))
+
+
+def _end_with_parent(scratch: Path) -> None:
+    os.read(0, 1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    tempfile.tempdir = sys.argv[1]
+    threading.Thread(target=_end_with_parent, args=(Path(sys.argv[1]),), daemon=True).start()
+    try:
+        export(**pickle.loads(Path(sys.argv[1], "request").read_bytes()))
+    except StreamfitError as error:
+        Path(sys.argv[1], "refusal").write_text(str(error))
+        sys.exit(error.exit_status)

@@ -1,0 +1,81 @@
+"""How a task gets the model: one version by broadcast, or for a stream, the newest from the driver."""
+
+from __future__ import annotations
+
+import atexit
+import logging
+import secrets
+import threading
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol
+
+from streamfit.cluster.addresses import own_address
+from streamfit.cluster.transport import Client, Peer, Server, sign, verify
+from streamfit.protocol.errors import ConfigError
+from streamfit.serving.predict.bundle import Bundle, ModelPath
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+log = logging.getLogger("streamfit")
+_LOOK_SECONDS = 1.0
+_TRANSFER_SECONDS = 600
+_received: dict[Peer, Bundle] = {}
+"""In a Python worker, between tasks."""
+
+
+class Supply(Protocol):
+    def bundle(self) -> Bundle: ...
+
+
+@dataclass(frozen=True)
+class Fixed:
+    broadcast: Any
+
+    def bundle(self) -> Bundle:
+        return self.broadcast.value
+
+
+@dataclass(frozen=True)
+class Newest:
+    driver: Peer
+    reply_key: bytes = field(repr=False)
+
+    def bundle(self) -> Bundle:
+        known = _received.get(self.driver)
+        with closing(Client(self.driver)) as client:
+            reply = client.get(
+                "newer", _TRANSFER_SECONDS, digest=known and known.digest, version=known and known.version
+            )
+        if newer := verify(reply, self.reply_key):
+            _received[self.driver] = newer
+        return _received[self.driver]
+
+
+class ModelServer:
+    """Serves one path's newest version for as long as the driver lives, since any query may still be using it."""
+
+    def __init__(self, path: ModelPath, context: SparkContext) -> None:
+        self._path = path
+        self._bundle = path.latest()
+        self._looked = time.monotonic()
+        self._looking = threading.Lock()
+        conf, token, key = context.getConf(), secrets.token_urlsafe(32), secrets.token_bytes(32)
+        host = str(conf.get("spark.driver.host"))
+        server = Server(own_address(conf.get("spark.driver.bindAddress") or host, None), token, {"newer": self._newer})
+        atexit.register(server.shutdown)
+        self.supply = Newest(Peer(host, server.port, token), key)
+
+    def _newer(self, digest: str | None, version: int | None) -> bytes:
+        if time.monotonic() - self._looked > _LOOK_SECONDS and self._looking.acquire(blocking=False):
+            try:
+                self._bundle = self._path.latest()
+            except (OSError, ConfigError) as error:
+                log.warning("Scoring goes on with version %s: %s", self._bundle.version, error)
+            finally:
+                self._looked = time.monotonic()
+                self._looking.release()
+        bundle = self._bundle
+        return sign(None if (bundle.digest, bundle.version) == (digest, version) else bundle, self.supply.reply_key)

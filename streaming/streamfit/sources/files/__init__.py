@@ -1,0 +1,1 @@
+"""A directory of dropped files as a source."""

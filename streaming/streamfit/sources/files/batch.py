@@ -1,0 +1,144 @@
+"""Plans a batch of dropped files. The splits depend on the files alone, never on the cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from streamfit.cluster.jobs import cancellable
+from streamfit.ingest import files
+from streamfit.ingest.decoding import DECODED, DecodeReport, DecodeRequest, Place
+from streamfit.ingest.files import FileSplit
+from streamfit.ingest.routing import BatchRouting, Key, SplitReport
+from streamfit.protocol.errors import ClusterError
+from streamfit.sources.decoding import DecodedBatch, Decoding
+from streamfit.sources.files.contents import contents, local_tasks
+from streamfit.sources.frames import for_each_partition
+from streamfit.store.manifest import Manifest, Position
+from streamfit_connectors.filesystems.contract import Folder
+from streamfit_connectors.records.contract import Cause, Column, Reject
+from streamfit_connectors.records.files import is_part_name
+from streamfit_connectors.records.names import find_column
+from streamfit_connectors.records.partitions import partition_columns, partition_of
+
+if TYPE_CHECKING:
+    from pyspark.sql import DataFrame, SparkSession
+
+SPLIT_BYTES = 16 << 20
+LOST = Reject(None, Cause.LOST_FILE, "the file was removed after Spark had listed it, and before it was trained")
+EMPTY = Reject(None, Cause.EMPTY, "the file is empty")
+FORBIDDEN = Reject(None, Cause.UNREADABLE_FILE, "permission to read the file is denied on every host")
+
+
+class FileBatch(DecodedBatch):
+    def __init__(
+        self,
+        position: Position,
+        decoding: Decoding,
+        head: Manifest,
+        spark: SparkSession,
+        folder: Folder,
+        names: Sequence[str],
+        split_bytes: float = SPLIT_BYTES,
+    ) -> None:
+        super().__init__(position, decoding, head, spark)
+        self._folder = folder
+        self.splits: list[FileSplit] = []
+        self._present: list[str] = []
+        forbidden = self._forbidden(names)
+        for name in names:
+            info = None if name in forbidden else folder.info(name)
+            if info and info.size:
+                self._plan(name, info.size, split_bytes)
+            elif not (info and is_part_name(name)):  # Spark writes an empty part for a partition with no rows
+                self.own_rejects.reject(
+                    FORBIDDEN if name in forbidden else EMPTY if info else LOST, f"{folder.uri}/{name}"
+                )
+
+    def _plan(self, name: str, size: int, split_bytes: float) -> None:
+        self._present.append(name)
+        uri, local = f"{self._folder.uri}/{name}", str(self._folder.local_path(name) or "") or None
+        pieces = max(round(size / split_bytes), 1)
+        for piece in range(pieces):
+            span = (size * piece // pieces, size * (piece + 1) // pieces)
+            self.splits.append(FileSplit(len(self.splits), uri, size, span, local, partition_of(name)))
+
+    def _forbidden(self, names: Sequence[str]) -> set[str]:
+        """The files that no host may read. A Hadoop file's permissions are the same on all of them."""
+        denied = set()
+        for name in names:
+            try:
+                self._folder.open(name).close()
+            except PermissionError:
+                denied.add(name)
+            except (FileNotFoundError, NotADirectoryError):
+                continue
+        if paths := {str(local): name for name in denied if (local := self._folder.local_path(name))}:
+            context = self._spark.sparkContext
+            slots = context.parallelize(range(context.defaultParallelism), context.defaultParallelism)
+            with cancellable(context, "try the files that the driver may not read", lambda: False):
+                denied -= {paths[path] for path in slots.flatMap(partial(files.can_open, list(paths))).collect()}
+        return denied
+
+    def _infer(self, labels: Sequence[str]) -> list[Column]:
+        """A stray file must not decide, so one that has the labels is preferred."""
+        first: list[Column] = []
+        for name in self._present:
+            try:
+                with self._folder.open(name) as file:
+                    columns = self._decoding.decoder.infer_file(file, f"{self._folder.uri}/{name}")
+            except PermissionError:
+                continue
+            if columns and all(find_column(label, (each.name for each in columns)) for label in labels):
+                return columns
+            first = first or columns
+        return first
+
+    def _planned_keys(self) -> list[Key]:
+        return [(split.number,) for split in self.splits]
+
+    def _deal(self, table: BatchRouting) -> None:
+        decoder = self._decoding.decoder
+        if not self.splits:
+            return
+        if self.splits[0].local_path:
+            tasks = local_tasks(self._spark, self.splits)
+            action = partial(files.deal_files, files.open_tasks, decoder, table)
+            self._spark.sparkContext.parallelize(tasks, len(tasks)).foreachPartition(action)
+        else:
+            for frame, opener in contents(self._spark, self.splits):
+                for_each_partition(frame, partial(files.deal_files, opener, decoder, table))
+
+    def frames(self, request: DecodeRequest) -> list[DataFrame]:
+        decoder, schema = self._decoding.decoder, request.schema(place="long")
+        return [
+            frame.mapInArrow(partial(files.for_transform, opener, decoder, request), schema)
+            for frame, opener in contents(self._spark, self.splits)
+        ]
+
+    def partition_columns(self) -> list[Column]:
+        return partition_columns(split.partition for split in self.splits)
+
+    def unreported(self, reports: Mapping[Place, DecodeReport]) -> list[str]:
+        return [split.name for split in self.splits if split.number not in reports]
+
+    def require_complete(self, seals: Mapping[Key, SplitReport]) -> None:
+        for split in self.splits:
+            if (split.number,) not in seals and (split.number, DECODED) not in seals:
+                raise ClusterError(f"Spark did not read {split.name}.")
+        super().require_complete(seals)
+
+    def describe(self) -> str:
+        return f"{super().describe()}: {', '.join(self._present)}"
+
+    def origin(self, place: Any, position: int | None, seals: Mapping[Key, SplitReport]) -> str:
+        if not isinstance(place, int):
+            return super().origin(place, position, seals)
+        split = self.splits[place]
+        if position is None:
+            return split.name
+        for earlier in (each.number for each in self.splits[:place] if each.name == split.name):
+            seal = seals.get((earlier, DECODED)) or seals.get((earlier,))
+            position += seal.consumed if seal else 0
+        return f"{split.name}, {self._decoding.decoder.position_unit} {position + 1}"

@@ -1,0 +1,217 @@
+"""Reads a table's folder as a directory for as long as that trains no row twice.
+
+Spark lists files whatever the table's log says. So a file is held back until its commit shows what it is, and the job
+stops once a file that it has trained, or is about to, has been rewritten.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING
+
+from streamfit.protocol.errors import InputError
+from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.store.manifest import Manifest, Position
+from streamfit_connectors.filesystems.contract import Folder
+from streamfit_connectors.filesystems.locations import open_folder
+from streamfit_connectors.tables.contract import Snapshot
+from streamfit_connectors.tables.file_sink import FileSinkLog
+from streamfit_connectors.tables.finder import TABLE_FORMATS, Table, TableFinder, UnreadableLog
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+log = logging.getLogger("streamfit")
+_COMMIT_WAIT_SECONDS = 60.0
+_POLL_SECONDS = 0.5
+_GAUGE_RECHECK_SECONDS = 60.0
+_CLEAN_UP = " That file is not trained yet, so it is enough to have the table delete its old files, as VACUUM does."
+
+
+def find_tables(spark: SparkSession, folder: Folder, below_seconds: float = 0) -> TableFinder:
+    """Finds file sinks too, unless Spark is told to ignore their logs."""
+    formats = TABLE_FORMATS if ignores_sink_logs(spark) else (*TABLE_FORMATS, FileSinkLog)
+    return TableFinder(folder, partial(open_folder, context=spark.sparkContext), formats, below_seconds)
+
+
+def ignores_sink_logs(spark: SparkSession) -> bool:
+    return str(spark.conf.get("spark.sql.streaming.fileStreamSink.ignoreMetadata", "false")).lower() == "true"
+
+
+def current_files(tables: TableFinder, names: Sequence[str]) -> list[str]:
+    """Leaves out the files that a table has not committed or has removed, for input that is read once."""
+    left_out: set[str] = set()
+    with _readable_log():
+        for table, own in tables.group(names).items():
+            snapshot = table.snapshot(own)
+            if patched := sorted(snapshot.patched & set(own)):
+                raise InputError(
+                    f"The {table.log.format} table at {table.uri} has deleted or updated rows of {patched[0]} in other "
+                    "files, which streamfit does not apply. Write the table's rows to a plain directory first."
+                )
+            left_out.update(name for name in own if name not in snapshot.live)
+    return [name for name in names if name not in left_out]
+
+
+def commit_states(
+    spark: SparkSession, folder: Folder, follows_sink: bool
+) -> Callable[[Collection[str]], dict[str, bool | None]]:
+    """Makes `DirectoryGauge`'s `committed`. With `follows_sink`, a sink's log at the folder governs every file."""
+    tables, sink = find_tables(spark, folder, _GAUGE_RECHECK_SECONDS), FileSinkLog(folder)
+    follows_sink = follows_sink and not ignores_sink_logs(spark)
+
+    def committed(names: Collection[str]) -> dict[str, bool | None]:
+        if names and follows_sink and sink.is_at(folder, ""):
+            live = sink.snapshot(names).live
+            return {name: name in live for name in names}
+        states: dict[str, bool | None] = {}
+        for table, own in tables.group(names).items():
+            snapshot = table.snapshot(own)
+            for name in own:
+                states[name] = None if table.is_metadata(name) or _is_removed(name, snapshot) else name in snapshot.live
+        return states
+
+    return committed
+
+
+class TableOffer(PendingBatch):
+    """Is committed even if it has no rows, as it changes which files are deferred."""
+
+    @property
+    def commits_when_empty(self) -> bool:
+        return True
+
+
+class CatchUp(TableOffer):
+    """Trains deferred files between two of Spark's batches, since a table's commit gives Spark no new file."""
+
+    def __init__(self, plan: Callable[[Position, Manifest], Batch]) -> None:
+        def at_head(head: Manifest) -> Batch:
+            return plan(head.position.model_copy(update={"start": head.position.end}), head)
+
+        super().__init__(0, at_head)
+
+    def is_in(self, committed: Position) -> bool:
+        return False
+
+
+class TableGuard:
+    """Decides which of the files that Spark has listed may be trained."""
+
+    def __init__(
+        self, tables: TableFinder, folder: Folder, listed: Callable[[Manifest], Collection[str]] | None
+    ) -> None:
+        """`listed` gives the files of all batches up to a commit. Without it, any file may have been trained."""
+        self._tables = tables
+        self._folder = folder
+        self._listed = listed
+        self._lock = threading.Lock()
+        self._announced: set[str] = set()
+        if table := tables.enclosing():
+            self._announce(table)
+
+    def governs(self, names: Collection[str]) -> bool:
+        with self._lock:
+            return bool(self._tables.group(names))
+
+    def admit(self, names: Sequence[str], position: Position, head: Manifest) -> tuple[list[str], Position]:
+        """The files to train now, of `names` and those deferred earlier, and `position` with those that must wait."""
+        candidates = list(dict.fromkeys([*head.position.deferred, *names]))
+        held: set[str] = set()
+        deferred: list[str] = []
+        with self._lock, _readable_log():
+            for table, own in self._tables.group(candidates).items():
+                snapshot = self._checked_snapshot(table, own, head, _CLEAN_UP)
+                waiting = [name for name in own if name not in snapshot.live]
+                held.update(waiting)
+                # A removed file stays deferred, as the record that it was never trained.
+                deferred += (
+                    name
+                    for name in waiting
+                    if not table.is_metadata(name) and (_is_removed(name, snapshot) or self._folder.info(name))
+                )
+        return [name for name in candidates if name not in held], position.model_copy(
+            update={"deferred": tuple(deferred)}
+        )
+
+    def catch_up(self, head: Manifest, plan: Callable[[Position, Manifest], Batch]) -> PendingBatch | None:
+        """A batch for the deferred files, if one of them has been committed since."""
+        with self._lock, _readable_log():
+            groups = self._tables.group(head.position.deferred)
+            ready = any(not table.snapshot(own).live.isdisjoint(own) for table, own in groups.items())
+        return CatchUp(plan) if ready else None
+
+    def await_commits(self, names: Sequence[str], head: Manifest) -> None:
+        """For a batch that cannot leave a file out. Raises OSError, which is retried, if one stays uncommitted."""
+        deadline = time.monotonic() + _COMMIT_WAIT_SECONDS
+        while uncommitted := self._uncommitted(names, head):
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"{self._folder.uri}/{uncommitted[0]} is in a table's folder but not in its log, so its rows may "
+                    "be copies. Delete it if its write has failed, or read the table with its own connector."
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _uncommitted(self, names: Sequence[str], head: Manifest) -> list[str]:
+        found: list[str] = []
+        with self._lock, _readable_log():
+            for table, own in self._tables.group(names).items():
+                if not isinstance(table.log, FileSinkLog):
+                    snapshot = self._checked_snapshot(table, own, head)
+                    unknown = (name for name in own if name not in snapshot.live and not _is_removed(name, snapshot))
+                    found += (name for name in unknown if not table.is_metadata(name) and self._folder.info(name))
+        return found
+
+    def _checked_snapshot(self, table: Table, names: list[str], head: Manifest, clean_up: str = "") -> Snapshot:
+        if isinstance(table.log, FileSinkLog):  # it never rewrites
+            return table.snapshot(names)
+        self._announce(table)
+        earlier = self._listed(head) if self._listed else self._folder.walk()
+        trained = {name for name in earlier if table.governs(name) and not table.is_metadata(name)}
+        trained.difference_update(head.position.deferred, names)
+        snapshot = table.snapshot([*trained, *names])
+        rewritten = {*snapshot.replaced, *snapshot.patched}
+        if any(name in snapshot.untraced for name in names):
+            rewritten |= trained - snapshot.live - snapshot.deleted
+        if again := sorted(rewritten & trained if self._listed else rewritten):
+            raise _rewritten(table, again[0], "")
+        if copies := sorted(name for name in rewritten.intersection(names) if self._folder.info(name)):
+            raise _rewritten(table, copies[0], "" if copies[0] in snapshot.live else clean_up)
+        return snapshot
+
+    def _announce(self, table: Table) -> None:
+        if table.uri not in self._announced and not isinstance(table.log, FileSinkLog):
+            self._announced.add(table.uri)
+            log.warning(
+                "%s is a table in %s format, and is read as a directory of files. Appends are trained once they are "
+                "committed. The job will stop if files are rewritten, as by a compaction, an update or a merge.",
+                table.uri,
+                table.log.format,
+            )
+
+
+def _is_removed(name: str, snapshot: Snapshot) -> bool:
+    return name in snapshot.replaced or name in snapshot.deleted
+
+
+def _rewritten(table: Table, name: str, other_way: str) -> InputError:
+    return InputError(
+        f"The {table.log.format} table at {table.uri} has rewritten {name}, so reading its files would train rows "
+        "twice, or train deleted ones. Nothing of this batch was committed. To go on, have the new rows written to a "
+        "directory that is only added to and set `path` to it, or attach the table's own stream, "
+        f'spark.readStream.format("{table.log.format.lower()}"). Run `streamfit adopt` first to keep a trained model.'
+        + other_way
+    )
+
+
+@contextmanager
+def _readable_log() -> Iterator[None]:
+    try:
+        yield
+    except UnreadableLog as error:
+        raise InputError(str(error)) from None

@@ -1,0 +1,71 @@
+"""Classifies the failures of a streaming query by their Java classes. Their text may quote paths and records."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from py4j.protocol import Py4JError
+
+from streamfit.cluster.jobs import spark_message
+from streamfit.protocol.errors import ClusterError, ConfigError, InputError, SourceError
+
+_KAFKA = "org.apache.kafka.common."
+_REFUSALS = {
+    f"{_KAFKA}errors.AuthenticationException": "The brokers refused the login.",
+    f"{_KAFKA}errors.AuthorizationException": "The brokers refused access.",
+}
+_UNRUNNABLE = ("AnalysisException", "IllegalArgumentException", "UnsupportedOperationException")
+_DEEPEST_CAUSE = 20
+
+
+def start_failure(error: Exception) -> Exception:
+    """The error to raise for a query that did not start."""
+    text = spark_message(error)
+    if type(error).__name__ in _UNRUNNABLE:
+        return ConfigError(f"Spark cannot run this stream: {text}")
+    return classify(getattr(error, "java_exception", None) or getattr(error, "_origin", None), text)
+
+
+def classify(throwable: Any, text: str) -> Exception:
+    """The error to raise for a Java exception: an InputError if it is final, or else one that is retried."""
+    try:
+        causes = list(islice(_causes(throwable), _DEEPEST_CAUSE))
+        classes = {name for cause in causes for name in _class_names(cause)}
+        lost = any(map(_is_data_loss, causes))
+    except Py4JError:  # the JVM is gone
+        classes, lost = set(), False
+    if lost:
+        return InputError(f"Kafka no longer has a topic or records that the stream was reading. {text}")
+    if refusal := next((summary for name, summary in _REFUSALS.items() if name in classes), None):
+        return InputError(f"{refusal} {text}")
+    if f"{_KAFKA}KafkaException" in classes:
+        return SourceError(f"Spark could not read from Kafka: {text}")
+    if "java.io.IOException" in classes or any(name.startswith("org.apache.hadoop.") for name in classes):
+        return OSError(f"Spark's streaming query could not use a file system: {text}")
+    return ClusterError(f"Spark's streaming query failed: {text}")
+
+
+def _causes(throwable: Any) -> Iterator[Any]:
+    while throwable is not None:
+        yield throwable
+        throwable = throwable.getCause()
+
+
+def _class_names(throwable: Any) -> Iterator[str]:
+    """Its class and superclasses. Py4J's own instance check cannot see classes that came with `--packages`."""
+    kind = throwable.getClass()
+    while kind is not None:
+        yield kind.getName()
+        kind = kind.getSuperclass()
+
+
+def _is_data_loss(throwable: Any) -> bool:
+    name = throwable.getClass().getName()
+    if name == "org.apache.spark.sql.kafka010.KafkaIllegalStateException":
+        return str(throwable.getCondition()).startswith("KAFKA_DATA_LOSS")
+    # Spark 3.5 has no class for it.
+    if name != "java.lang.IllegalStateException":
+        return False
+    return any("reportDataLoss" in frame.getMethodName() for frame in islice(throwable.getStackTrace(), 1))

@@ -1,0 +1,118 @@
+"""Commits to a checkpoint root, and fences off every earlier writer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from streamfit.config.settings import CheckpointSettings
+from streamfit.protocol.disks import CHECKPOINT, PROBE_BYTES
+from streamfit.protocol.errors import Superseded
+from streamfit.store.cleaning import Cleaner, written_up_to
+from streamfit.store.deltas import KINDS
+from streamfit.store.fencing import FencingToken
+from streamfit.store.manifest import Manifest, Part
+from streamfit.store.reader import Store, commit_name
+
+
+class Writer:
+    """Every file but a commit has its writer's epoch in its name, and no name is used twice."""
+
+    def __init__(self, store: Store, settings: CheckpointSettings) -> None:
+        self.store = store
+        self._root = store.root
+        self._settings = settings
+        with CHECKPOINT.writing(store.root.uri):
+            self._epoch = FencingToken(store.root)
+        self.epoch = self._epoch.number
+        self.reload()
+        self._epoch.delete_older()
+
+    def reload(self) -> None:
+        """Learns the head again, as is needed after any commit that raised: it may have gone through."""
+        self._head_is_known = False
+        # An older writer may have checked its epoch already, and a rename that timed out may be on its way.
+        for name in written_up_to(self._epoch, self._root, "staged"):
+            self._root.delete(name)
+        self.head = self.store.head()
+        self._cleaner = Cleaner(self.store, self._settings, self._epoch)
+        self.require_newest()
+        self._head_is_known = True
+
+    def commit(
+        self, manifest: Manifest, parts: Mapping[str, bytes] | None = None, rejects: Sequence[Any] = ()
+    ) -> Manifest:
+        """Makes `manifest` the head's successor. Unless `parts` are a full checkpoint, it keeps those that it names."""
+        if not self._head_is_known:
+            raise RuntimeError("The last commit's outcome is unknown until the writer is reloaded.")
+        self._cleaner.sweep(self.head)
+        self._head_is_known = False
+        sequence = self.head.sequence + 1
+        stem = f"{sequence:012}-{self.epoch}-{uuid.uuid4().hex[:8]}"
+        named = ({} if "model" in (parts or ()) else manifest.parts) | self._write_parts(stem, parts or {})
+        update = {
+            "format_version": 2 if len(named) > len(KINDS) else 1,
+            "sequence": sequence,
+            "parent": self.head.sequence or None,
+            "epoch": self.epoch,
+            "parts": named,
+            "rejects": self._write_rejects(stem, rejects) if rejects else None,
+            "time": time.time(),
+        }
+        staged, data = f"staged/{stem}.json", manifest.model_copy(update=update).to_bytes()
+        manifest = Manifest.from_bytes(data, staged)  # nothing is committed that could not be read back
+        self._create(staged, data)
+        try:
+            self.require_newest()
+        except Superseded:
+            if manifest.rejects:  # the new writer may have swept already, and would take the file for a real one
+                with suppress(OSError):
+                    self._root.delete(manifest.rejects)
+            raise
+        try:
+            with CHECKPOINT.writing(self._root.uri):
+                self._root.publish(staged, commit_name(sequence))
+        except (FileExistsError, FileNotFoundError):
+            self.require_newest()
+            raise
+        self.head, self._head_is_known = manifest, True
+        self._cleaner.committed(manifest)
+        return manifest
+
+    def require_newest(self) -> None:
+        self._epoch.require_newest()
+
+    def require_room(self) -> None:
+        """Raises StorageError if the root cannot take a small file."""
+        probe = f"staged/{0:012}-{self.epoch}-{uuid.uuid4().hex[:8]}.probe"
+        try:
+            self._create(probe, bytes(PROBE_BYTES))
+        finally:
+            with suppress(OSError):  # or the next reload does
+                self._root.delete(probe)
+
+    def _create(self, name: str, data: bytes) -> None:
+        with CHECKPOINT.writing(self._root.uri):
+            self._root.create(name, data)
+
+    def _write_parts(self, stem: str, parts: Mapping[str, bytes]) -> dict[str, Part]:
+        written = {}
+        with ThreadPoolExecutor(1) as beside:  # hashing takes about as long as writing
+            digests = {name: beside.submit(hashlib.sha256, data) for name, data in parts.items()}
+            for name, data in parts.items():
+                file = f"parts/{stem}-{name}.safetensors"
+                self._create(file, data)
+                written[name] = Part(file=file, size=len(data), sha256=digests[name].result().hexdigest())
+        return written
+
+    def _write_rejects(self, stem: str, rejects: Sequence[Any]) -> str:
+        file = f"rejects/{stem}.jsonl"
+        lines = "".join(f"{json.dumps(reject, ensure_ascii=False)}\n" for reject in rejects)
+        self._create(file, lines.encode(errors="replace"))
+        return file

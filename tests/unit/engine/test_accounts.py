@@ -1,0 +1,67 @@
+from collections import Counter
+
+import pytest
+
+from streamfit import ConfigError, InputError, ModelError
+from streamfit.engine.accounts import Outcome, fail_if_all_rejected, successor
+from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.store.manifest import NOTHING, Position
+
+
+def after(head, steps=0, dropped=0, rejected=0):
+    report = {"trained": 10 * steps, "skipped": 10 * dropped, "steps": steps, "dropped_steps": dropped}
+    outcome = Outcome(10 * (steps + dropped), Counter(malformed=rejected), [], report)
+    return successor(head, Batch(Position(batch=head.batches)), outcome, 0.5)
+
+
+def test_every_row_is_in_the_account():
+    head = after(after(NOTHING, steps=3, rejected=2), steps=1, dropped=1, rejected=1)
+
+    assert head.status()["rows"] == {"read": 53, "trained": 40, "rejected": 3, "skipped": 10}
+    assert (head.batches, head.steps, head.causes) == (2, 4, {"malformed": 3})
+
+
+def test_rows_that_the_nodes_do_not_account_for_are_never_committed():
+    with pytest.raises(RuntimeError, match="11 rows were dealt"):
+        successor(NOTHING, Batch(Position()), Outcome(11, Counter(), [], {"trained": 10}), 0.5)
+
+
+def test_one_bad_step_does_not_stop_a_new_job_and_a_run_of_them_stops_an_old_one():
+    assert after(NOTHING, dropped=1).rows.skipped == 10
+
+    with pytest.raises(ModelError, match="max_skipped_fraction"):
+        after(after(NOTHING, steps=1_000_000).model_copy(update={"recent_skips": (0, 1443)}), dropped=2000)
+
+
+@pytest.mark.parametrize(
+    ("cause", "count", "refused"),
+    [("missing_column", 1, True), ("bad_value", 10, True), ("bad_value", 1, False), ("empty", 50, False)],
+)
+def test_a_first_batch_with_no_usable_row_is_refused_if_it_points_at_the_job(cause, count, refused):
+    outcome = Outcome(0, Counter({cause: count}), [{"origin": "a.csv", "cause": cause, "reason": "why"}], {})
+    try:
+        fail_if_all_rejected(outcome)
+        message = None
+    except InputError as error:
+        message = str(error)
+
+    assert bool(message and "a.csv: why" in message) == refused
+
+
+def test_only_the_last_committed_batch_may_come_again():
+    committed = Position(batch=5)
+
+    assert [PendingBatch(number, None).is_in(committed) for number in (5, 6)] == [True, False]
+    for number in (0, 4, 7):
+        with pytest.raises(ConfigError, match="needs batch 6 next"):
+            PendingBatch(number, None).is_in(committed)
+
+
+def test_no_dstream_batch_time_is_applied_twice():
+    committed = Position(batch=5000)
+
+    assert [PendingBatch(time, None, consecutive=False).is_in(committed) for time in (1000, 5000, 9000)] == [
+        True,
+        True,
+        False,
+    ]

@@ -1,0 +1,97 @@
+"""A stand-in for training, and a folder through which a test can step in between any two operations."""
+
+from collections import Counter
+
+from streamfit.config.settings import CheckpointSettings
+from streamfit.store.manifest import Position, Rows
+from streamfit.store.reader import Store
+from streamfit.store.writer import Writer
+
+OPERATIONS = ("names", "walk", "info", "read", "create", "publish", "delete")
+
+
+def settings(**keys):
+    return CheckpointSettings(path="unused", **keys)
+
+
+def writer_of(root, **keys):
+    return Writer(Store(root), settings(**keys))
+
+
+def train(writer, mark=b"x", rows=10, rejects=()):
+    """Commits a batch. Its model is the last one's plus `mark`, so it shows every batch that it has learned."""
+    head = writer.head
+    position = Position(generation=head.position.generation, source="file:/drops", batch=head.batches)
+    added = Rows(trained=rows, rejected=len(rejects))
+    update = {"kind": "batch", "batches": head.batches + 1, "rows": head.rows + added, "position": position}
+    update |= {"steps": head.steps + bool(rows), "batch_rows": added}
+    parts = {"model": _model(writer) + mark, "training": b"slots"} if rows else None
+    manifest = writer.commit(head.model_copy(update=update), parts, rejects)
+    if parts:
+        writer.held = manifest.parts, parts["model"]
+    return manifest
+
+
+def _model(writer):
+    """As on the nodes, it is read from the store only if it is not the one in hand."""
+    parts, model = getattr(writer, "held", ({}, b""))
+    return model if parts == writer.head.parts else writer.store.parts(writer.head)["model"]
+
+
+def model_at(root):
+    return Store(root).latest()[1].get("model", b"")
+
+
+def assert_tidy(root):
+    """Every commit can be loaded, and every part belongs to a commit."""
+    store = Store(root)
+    commits = [store.manifest(sequence) for sequence in store.sequences()]
+    for commit in commits:
+        store.parts(commit)
+    named = {part.file for commit in commits for part in commit.parts.values()}
+    assert {f"parts/{name}" for name in root.names("parts")} == named
+
+
+class Watched:
+    def __init__(self, folder):
+        self._folder = folder
+        self._hooks = []
+        self.calls = []
+
+    def before(self, operation, prefix, action, skip=0):
+        """Runs `action` once, at the next such operation after the first `skip`."""
+        self._hooks.append([("before", operation), prefix, action, skip])
+
+    def after(self, operation, prefix, action):
+        self._hooks.append([("after", operation), prefix, action, 0])
+
+    @property
+    def pending(self):
+        return bool(self._hooks)
+
+    def counts(self):
+        return Counter(operation for operation, _ in self.calls)
+
+    def __getattr__(self, operation):
+        real = getattr(self._folder, operation)
+
+        def call(name="", *rest):
+            self.calls.append((operation, name))
+            self._fire("before", operation, name)
+            result = real(name, *rest)
+            self._fire("after", operation, name)
+            return result
+
+        return call if operation in OPERATIONS else real
+
+    def _fire(self, moment, operation, name):
+        for hook in list(self._hooks):
+            if hook[0] in ((moment, operation), (moment, "any")) and name.startswith(hook[1]):
+                hook[3] -= 1
+                if hook[3] < 0:
+                    self._hooks.remove(hook)
+                    hook[2]()
+
+
+def fail():
+    raise OSError("No space left on device")
