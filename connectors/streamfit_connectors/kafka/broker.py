@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import ssl
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from kafka import errors
+from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, OffsetSpec, TopicPartition, errors
+from kafka.admin import ConfigResource
 
-from streamfit_connectors.kafka.backlog import Backlog
-from streamfit_connectors.kafka.cluster import Cluster
+from streamfit_connectors.kafka.backlog import CONSUMER_CONFIG, Backlog, scan
+from streamfit_connectors.kafka.client import TimedClient
 from streamfit_connectors.kafka.errors import BrokerRefused, BrokerUnreachable
 from streamfit_connectors.kafka.offsets import Offsets, Partition
 from streamfit_connectors.kafka.subscription import Subscription
-from streamfit_connectors.kafka.wire import Wire, parse_address
 
 T = TypeVar("T")
-
-FIRST_FETCH_BYTES = 64 << 10
-LATER_FETCH_BYTES = 4 << 20
-MAX_SCAN_BYTES = 64 << 20
-"""Of one partition, in search of a readable record behind aborted ones."""
 
 _GROUP_IN_USE = (errors.UnknownMemberIdError, errors.IllegalGenerationError, errors.RebalanceInProgressError)
 _TRANSIENT = (
@@ -52,7 +46,7 @@ class PartitionLag:
 
 
 class Broker:
-    """For one thread at a time. It connects when first used, and again after any failure.
+    """The cluster that a stream reads. For one thread at a time; connects when first used, and after any failure.
 
     Each call ends within `timeout` seconds, with its result, BrokerUnreachable or BrokerRefused. Partitions
     are looked up on each call, so new ones appear, and those of a topic that does not exist are left out.
@@ -61,8 +55,12 @@ class Broker:
     def __init__(self, subscription: Subscription, timeout: float = 10.0) -> None:
         self._subscription = subscription
         self._timeout = timeout
-        self._seeds = deque(map(parse_address, subscription.bootstrap_servers))
-        self._wire = Wire(subscription.credentials)
+        self._deadline = 0.0
+        self._isolation = "read_committed" if subscription.read_committed else "read_uncommitted"
+        # A request gets half the time, so that one frozen broker leaves some for another.
+        config: dict[str, Any] = subscription.client_config() | {"request_timeout_ms": timeout * 500}
+        self._admin = TimedClient(KafkaAdminClient, **config)
+        self._consumer = TimedClient(KafkaConsumer, isolation_level=self._isolation, **config, **CONSUMER_CONFIG)
 
     def __enter__(self) -> Self:
         return self
@@ -71,61 +69,63 @@ class Broker:
         self.close()
 
     def close(self) -> None:
-        self._wire.close()
+        self._admin.close()
+        self._consumer.close()
 
     def measure(self, committed: Offsets) -> dict[Partition, PartitionLag]:
-        """Partitions that `committed` lacks count from their start."""
-        return self._call("measure lag", lambda cluster: _measure(cluster, committed))
+        """Each partition's lag behind `committed`. Partitions that it lacks count from their start."""
 
-    def lost(self, committed: Offsets) -> dict[Partition, range]:
-        """The offsets at or after `committed` that have been deleted, for the partitions that have any."""
-        starts = self._call("look for deleted records", Cluster.starts)
-        return {key: range(committed[key], start) for key, start in starts.items() if committed.get(key, start) < start}
+        def measure() -> dict[Partition, PartitionLag]:
+            extents = self._ask(self._extents)
+            retention = self._ask(lambda admin: _retention(admin, {topic for topic, _ in extents}))
+            positions = {key: max(committed.get(key, 0), held.start) for key, held in extents.items()}
+            backlogs = {TopicPartition(*key): Backlog(positions[key], held.stop) for key, held in extents.items()}
+            self._scan(backlogs)
+            return {
+                key: _lag(backlogs[key], max(min(positions[key], held.stop) - held.start, 0), retention.get(key[0]))
+                for key, held in sorted(extents.items())
+            }
+
+        return self._retry("measure lag", measure)
 
     def extents(self) -> dict[Partition, range]:
-        """The offsets that each partition holds now."""
-
-        def ask(cluster: Cluster) -> dict[Partition, range]:
-            starts = cluster.starts()
-            return {key: range(starts[key], end) for key, end in cluster.ends().items()}
-
-        return self._call("list offsets", ask)
+        """The offsets that each partition holds. Under read_committed, they end at the oldest open transaction."""
+        return self._retry("list offsets", lambda: self._ask(self._extents))
 
     def topic_ids(self) -> dict[str, str]:
-        """A topic that is deleted and created again gets a new id. Brokers before Kafka 2.8 give none."""
-        return self._call("list topics", lambda cluster: cluster.topic_ids)
+        """Each topic's id, which changes if it is deleted and created again. Brokers before Kafka 2.8 give none."""
+        partitions = self._retry("list topics", lambda: self._ask(self._partitions))
+        return {topic: topic_id for (topic, _), topic_id in partitions.items() if topic_id}
 
     def mirror(self, group: str, offsets: Offsets) -> None:
         """Commits to a group that has no members, for the partitions that still exist."""
 
-        def commit(cluster: Cluster) -> None:
-            existing = {key: offset for key, offset in offsets.items() if key in cluster.leaders}
-            try:
-                if existing:
-                    cluster.commit(group, existing)
-            except _GROUP_IN_USE:
-                raise BrokerRefused(
-                    f"Offsets cannot be mirrored to the group {group!r}, because consumers are using it. "
-                    "Set source.group to a name that nothing else uses."
-                ) from None
+        def commit(admin: KafkaAdminClient) -> None:
+            existing = {key: OffsetAndMetadata(offsets[key]) for key in self._partitions(admin) if key in offsets}
+            for (topic, number), outcome in admin.alter_group_offsets(group, existing).items():
+                if issubclass(outcome, _GROUP_IN_USE):
+                    raise BrokerRefused(
+                        f"Offsets cannot be mirrored to the group {group!r}, because consumers are using it. "
+                        "Set source.group to a name that nothing else uses."
+                    )
+                if outcome is not errors.NoError:
+                    raise outcome(f"{topic}-{number}")
 
-        self._call(f"mirror offsets to the group {group!r}", commit)
+        self._retry(f"mirror offsets to the group {group!r}", lambda: self._ask(commit))
 
-    def _call(self, purpose: str, action: Callable[[Cluster], T]) -> T:
+    def _retry(self, purpose: str, attempt: Callable[[], T]) -> T:
         failure = f"Could not {purpose} at {','.join(self._subscription.bootstrap_servers)}"
         if self._subscription.obstacle:
             raise BrokerRefused(f"{failure}: {self._subscription.obstacle}")
-        deadline = time.monotonic() + self._timeout
+        self._deadline = time.monotonic() + self._timeout
         pause = 0.05
         while True:
             try:
-                return action(Cluster(self._wire, self._seeds[0], self._subscription, deadline))
+                return attempt()
             except (errors.KafkaError, OSError) as error:
-                self._wire.close()
-                self._seeds.rotate(-1)
                 if _is_final(error):
                     raise BrokerRefused(f"{failure}: {error}. Check source.security, and the user's rights.") from None
-                if time.monotonic() + 2 * pause >= deadline:
+                if time.monotonic() + 2 * pause >= self._deadline:
                     raise BrokerUnreachable(
                         f"{failure} within {self._timeout:g} s: {error}. Check that the brokers are up, "
                         "and that source.bootstrap_servers and source.security fit their listener."
@@ -133,46 +133,59 @@ class Broker:
             time.sleep(pause)
             pause = min(pause * 2, 0.5)
 
+    def _ask(self, question: Callable[[KafkaAdminClient], T]) -> T:
+        return self._admin.run(question, self._deadline)
+
+    def _scan(self, backlogs: dict[TopicPartition, Backlog]) -> None:
+        """Gives up after half of the time left, as when tiered storage is slow."""
+
+        def read(consumer: KafkaConsumer) -> bool:
+            return scan(consumer, backlogs, until=(time.monotonic() + self._deadline) / 2)
+
+        if any(backlog.undecided for backlog in backlogs.values()) and not self._consumer.run(read, self._deadline):
+            self._consumer.close()  # it may be stuck on a connection
+
+    def _partitions(self, admin: KafkaAdminClient) -> dict[TopicPartition, str | None]:
+        """The subscribed partitions that exist, each with its topic's id."""
+        names, includes = self._subscription.named_topics, self._subscription.includes
+        found: dict[TopicPartition, str | None] = {}
+        for topic in admin.describe_topics(names):
+            name, code = topic["name"], topic["error_code"]
+            if topic["is_internal"] or code == errors.UnknownTopicOrPartitionError.errno:
+                continue
+            if code and (names or includes(name, 0)):
+                raise errors.for_code(code)(name)
+            keys = (TopicPartition(name, partition["partition_index"]) for partition in topic["partitions"])
+            found |= {key: topic.get("topic_id") for key in keys if includes(*key)}
+        return found
+
+    def _extents(self, admin: KafkaAdminClient) -> dict[Partition, range]:
+        keys = self._partitions(admin)
+        starts = admin.list_partition_offsets(dict.fromkeys(keys, OffsetSpec.EARLIEST), self._isolation)
+        ends = admin.list_partition_offsets(dict.fromkeys(keys, OffsetSpec.LATEST), self._isolation)
+        return {(key.topic, key.partition): range(starts[key].offset, ends[key].offset) for key in keys}
+
 
 def _is_final(error: Exception) -> bool:
-    if isinstance(error, _TRANSIENT):
-        return False
-    if isinstance(error, errors.BrokerResponseError | errors.IncompatibleBrokerVersion):
-        return not error.retriable
-    return isinstance(error, ssl.SSLCertVerificationError)
+    if isinstance(error, errors.BrokerResponseError):
+        return not error.retriable and not isinstance(error, _TRANSIENT)
+    return isinstance(error.__context__, ssl.SSLCertVerificationError)
 
 
-def _measure(cluster: Cluster, committed: Offsets) -> dict[Partition, PartitionLag]:
-    starts, ends, retention = cluster.starts(), cluster.ends(), cluster.retention()
-    positions = {key: max(committed.get(key, start), start) for key, start in starts.items()}
-    backlogs = {key: Backlog(position, ends[key]) for key, position in positions.items()}
-    _scan(cluster, backlogs)
-    now = time.time()
-    lags = {}
-    for key, backlog in sorted(backlogs.items()):
-        oldest = None if backlog.oldest_ms is None else backlog.oldest_ms / 1000
-        kept = None if backlog.records and oldest is None else retention.get(key[0])
-        lags[key] = PartitionLag(
-            records=backlog.records,
-            oldest_timestamp=oldest,
-            headroom_records=max(min(positions[key], ends[key]) - starts[key], 0),
-            headroom_seconds=kept if kept is None or oldest is None else max(oldest + kept - now, 0.0),
-        )
-    return lags
+def _retention(admin: KafkaAdminClient, topics: Iterable[str]) -> dict[str, float]:
+    """Seconds, for the topics that delete by age and whose configuration this user may see."""
+    resources = [ConfigResource("topic", topic, ["retention.ms", "cleanup.policy"]) for topic in topics]
+    seconds = {}
+    for topic, entries in admin.describe_configs(resources, config_filter="all").get("topic", {}).items():
+        config = {name: entry["value"] for name, entry in entries.items()}
+        milliseconds = int(config.get("retention.ms") or -1)
+        if milliseconds >= 0 and "delete" in (config.get("cleanup.policy") or ""):
+            seconds[topic] = milliseconds / 1000
+    return seconds
 
 
-def _scan(cluster: Cluster, backlogs: dict[Partition, Backlog]) -> None:
-    """Reads each backlog as far as its first readable record."""
-    size = FIRST_FETCH_BYTES
-    while positions := {
-        key: backlog.position
-        for key, backlog in backlogs.items()
-        if backlog.undecided and backlog.bytes_read < MAX_SCAN_BYTES
-    }:
-        moved = False
-        for key, fetched in cluster.fetch(positions, size).items():
-            aborted = [(each.producer_id, each.first_offset) for each in fetched.aborted_transactions or ()]
-            moved |= backlogs[key].read(fetched.records or b"", aborted)
-        if not moved:
-            return  # as when tiered storage is slow; the offsets that were not seen count as records
-        size = LATER_FETCH_BYTES
+def _lag(backlog: Backlog, headroom_records: int, retention: float | None) -> PartitionLag:
+    oldest, headroom = backlog.oldest_timestamp, retention
+    if backlog.records and retention is not None:
+        headroom = None if oldest is None else max(oldest + retention - time.time(), 0.0)
+    return PartitionLag(backlog.records, oldest, headroom_records, headroom)

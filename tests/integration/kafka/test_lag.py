@@ -2,13 +2,12 @@ import time
 from contextlib import closing
 
 import pytest
-from kafka import errors
+from kafka import KafkaAdminClient, KafkaConsumer, errors
 
 from streamfit.sources.kafka.ledger import TopicLedger
 from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.kafka.broker import Broker, PartitionLag
-from streamfit_connectors.kafka.cluster import Cluster
 from streamfit_connectors.kafka.subscription import Subscription
 from streamfit_connectors.spark.logs import QueryLog
 from tests.integration.kafka.support import broker_for, lag, numbers, options_for, transactions
@@ -35,7 +34,7 @@ def test_a_partition_added_later_counts_from_its_start(kafka, topic, broker):
     kafka.delete_records(topic, before=2, partition=1)
 
     assert lag(broker, {(topic, 0): 0}) == {(topic, 0): 0, (topic, 1): 7}
-    assert broker.lost({(topic, 0): 0}) == {}
+    assert broker.extents() == {(topic, 0): range(0), (topic, 1): range(2, 9)}
 
 
 def test_age_and_headroom_follow_the_next_record_to_train(kafka):
@@ -98,19 +97,29 @@ def test_records_larger_than_the_first_fetch_are_found_in_every_partition(kafka,
     assert found == [(2, now), (2, now - 1), (2, now - 2)]
 
 
+@pytest.mark.parametrize("codec", [None, "gzip", "snappy", "lz4", "zstd"])
+def test_a_position_inside_a_batch_counts_from_its_own_record_in_any_codec(kafka, topic, broker, codec):
+    now = int(time.time())
+    with closing(kafka.producer(compression_type=codec, linger_ms=10_000)) as producer:
+        for number in range(5):
+            producer.send(topic, bytes(100), partition=0, timestamp_ms=(now + number) * 1000)
+        producer.flush(30)
+
+    measured = broker.measure({(topic, 0): 3})[topic, 0]
+    assert (measured.records, measured.oldest_timestamp) == (2, now + 3)
+
+
+def test_offsets_beyond_the_first_records_count_as_records_wherever_the_position_moves(kafka, topic, broker):
+    kafka.produce(topic, numbers(0, 1000))
+    positions = [0, 0, 100, 950, 10, 1000]
+    assert [lag(broker, {(topic, 0): at})[topic, 0] for at in positions] == [1000 - at for at in positions]
+
+
 def test_offsets_whose_records_the_broker_does_not_send_are_lag_with_an_age(kafka, topic, tmp_path, monkeypatch):
-    fetch = Cluster.fetch
-
-    def without_records(*arguments):
-        answers = fetch(*arguments)
-        for answer in answers.values():
-            answer.records = b""
-        return answers
-
     kafka.produce(topic, numbers(0, 10))
     ledger = TopicLedger(Subscription((kafka.address,), (topic,)), QueryLog(LocalFolder(tmp_path), "spark"), None)
     head = Manifest(position=Position(end={"offsets": {topic: {"0": 4}}, "topic_ids": {}}))
-    monkeypatch.setattr(Cluster, "fetch", without_records)
+    monkeypatch.setattr(KafkaConsumer, "poll", lambda *_, **__: {})
 
     with closing(ledger.gauge()) as gauge:
         first, second = gauge.measure(head), gauge.measure(head)
@@ -122,13 +131,13 @@ def test_offsets_whose_records_the_broker_does_not_send_are_lag_with_an_age(kafk
 
 @pytest.mark.parametrize("code", [-1, 2, 3, 999], ids=["server-error", "corrupt", "no-partition", "newer-broker"])
 def test_a_passing_error_from_a_broker_is_no_refusal(kafka, three_records, monkeypatch, code):
-    starts, failures = Cluster.starts, [errors.for_code(code)()]
+    list_offsets, failures = KafkaAdminClient.list_partition_offsets, [errors.for_code(code)()]
 
-    def failing_once(cluster):
+    def failing_once(*arguments):
         if failures:
             raise failures.pop()
-        return starts(cluster)
+        return list_offsets(*arguments)
 
-    monkeypatch.setattr(Cluster, "starts", failing_once)
+    monkeypatch.setattr(KafkaAdminClient, "list_partition_offsets", failing_once)
     with broker_for(options_for(kafka, three_records)) as broker:
         assert broker.extents() == {(three_records, 0): range(3)}

@@ -11,6 +11,14 @@ from tests.integration.kafka.support import broker_for, lag, numbers, options_fo
 from tests.support import wait_until
 
 
+def open_files():
+    return len(list(Path("/dev/fd").iterdir()))
+
+
+def client_threads():
+    return [each for each in threading.enumerate() if each.name.startswith(("streamfit-kafka", "kafka-io-streamfit"))]
+
+
 def test_a_stopped_broker_is_unreachable_and_the_same_client_recovers(kafka, topic):
     kafka.produce(topic, numbers(0, 3))
     with broker_for(options_for(kafka, topic), timeout=2) as broker:
@@ -31,14 +39,32 @@ def test_a_silent_server_costs_the_timeout_and_leaks_nothing(tls):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"127.0.0.1:{silent.getsockname()[1]}"
         broker = broker_for(KafkaOptions(bootstrap_servers=address, topics=["a"], security={"tls": tls}), 0.5)
-        files, started = len(list(Path("/dev/fd").iterdir())), time.monotonic()
+        files, started = open_files(), time.monotonic()
 
         with pytest.raises(BrokerUnreachable, match=r"within 0\.5 s"):
             broker.measure({})
 
         assert time.monotonic() - started < 3
-        assert len(list(Path("/dev/fd").iterdir())) <= files
-        wait_until(lambda: not any(t.name.startswith("streamfit-kafka") for t in threading.enumerate()))
+        wait_until(lambda: not client_threads() and open_files() <= files)
+
+
+def test_a_stalled_name_look_up_costs_the_timeout_and_leaks_nothing(monkeypatch):
+    answer = threading.Event()
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_: answer.wait() and [])
+    files = open_files()
+    try:
+        with pytest.raises(BrokerUnreachable, match=r"within 0\.5 s"):
+            broker_for(KafkaOptions(bootstrap_servers="localhost:1", topics=["a"]), 0.5).extents()
+    finally:
+        answer.set()
+    wait_until(lambda: not client_threads() and open_files() <= files)
+
+
+def test_closing_ends_the_clients_threads(kafka, three_records):
+    with broker_for(options_for(kafka, three_records)) as broker:
+        assert lag(broker, {}) == {(three_records, 0): 3}
+        assert client_threads()
+    wait_until(lambda: not client_threads())
 
 
 def test_a_silent_bootstrap_server_is_passed_over(kafka, three_records):

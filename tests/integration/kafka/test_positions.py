@@ -1,8 +1,11 @@
+import time
+import uuid
+
 import pytest
 from kafka import KafkaConsumer
 
 from streamfit_connectors.kafka.errors import BrokerRefused
-from tests.integration.kafka.support import numbers
+from tests.integration.kafka.support import lag, numbers
 from tests.support import wait_until
 
 
@@ -10,8 +13,7 @@ def test_records_deleted_below_150_are_lost_to_a_model_at_100(kafka, topic, brok
     kafka.produce(topic, numbers(0, 200))
     kafka.delete_records(topic, before=150)
 
-    assert broker.lost({(topic, 0): 100}) == {(topic, 0): range(100, 150)}
-    assert broker.lost({(topic, 0): 150}) == {}
+    assert broker.extents() == {(topic, 0): range(150, 200)}
     measured = broker.measure({(topic, 0): 100})[topic, 0]
     assert (measured.records, measured.headroom_records) == (50, 0)
 
@@ -21,13 +23,17 @@ def test_a_recreated_topic_has_another_id_even_at_the_same_length(kafka, topic, 
     before = broker.topic_ids()
     assert list(before) == [topic]
     assert broker.topic_ids() == before
+    assert before[topic] == str(uuid.UUID(before[topic]))  # the form that checkpoints hold
+    assert lag(broker, {}) == {(topic, 0): 3}
 
     kafka.delete_topic(topic)
     assert (broker.topic_ids(), broker.measure({(topic, 0): 3})) == ({}, {})
 
     kafka.create_topic(topic)
-    kafka.produce(topic, numbers(0, 3))
+    now = int(time.time()) + 60
+    kafka.produce(topic, numbers(0, 3), timestamp_ms=now * 1000)
     assert broker.topic_ids()[topic] != before[topic]
+    assert broker.measure({})[topic, 0].oldest_timestamp == now
 
 
 def test_mirrored_offsets_show_in_the_group_and_may_go_back(kafka, topic, broker):
