@@ -11,6 +11,8 @@ import pytest
 
 import streamfit
 from streamfit.cluster.transport import Client, Peer
+from streamfit.protocol.messages import RunCommand, StopNode, TakeBlob, Timeout
+from streamfit.protocol.training import PutRows, Save
 from tests import models
 from tests.integration.harness import are_gone, await_rows, drop, id_csv, node_processes, scrape, tallies
 from tests.support import wait_until
@@ -123,14 +125,17 @@ def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_
     trainer = make_trainer()
     trainer.attach(source={"path": drops}, trigger="100ms")
     (node,) = trainer._service.workers.cluster.nodes
-    program, supervisor = (Client(Peer(node.host, each.peer.port, "guess")) for each in (node.program, node.supervisor))
+    program, supervisor = (
+        Client(Peer(node.host, each.peer.port, "guess"), {Timeout.STALL: 10})
+        for each in (node.program, node.supervisor)
+    )
     rows = [pa.record_batch({"id": [1], "y": [0.0]})]
 
     for attempt in (
-        lambda: program.put("put_rows", 10, rows, stage=None, key=(0,), attempt=0),
-        lambda: program.call("command", 10, number=10**6, name="save", arguments={}),
-        lambda: program.get("take_blob", 10, name="model"),
-        lambda: supervisor.call("stop", 10),
+        lambda: program.put(PutRows("", (0,), 0), rows[0].schema, rows),
+        lambda: program.call(RunCommand(10**6, Save(""))),
+        lambda: program.read(TakeBlob("model")),
+        lambda: supervisor.call(StopNode()),
     ):
         with pytest.raises(flight.FlightUnauthenticatedError):
             attempt()

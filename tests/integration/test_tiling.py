@@ -27,4 +27,4 @@ def test_a_file_is_rejected_by_name_only_if_no_host_may_read_it(spark, drops):
 
     assert [split.name for split in batch.splits] == [f"file:{drops}/a.csv"]
     assert batch.own_rejects.causes == Counter(unreadable_file=1)
-    assert batch.own_rejects.sample[0]["place"] == f"file:{drops}/b.csv"
+    assert batch.own_rejects.sample[0].place == f"file:{drops}/b.csv"

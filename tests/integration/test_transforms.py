@@ -61,14 +61,14 @@ class Stream:
         if not rows:
             run.warn_if_starved()
         self.types, self._batches = to_fields(run.columns), self._batches + 1
-        self.rejects = [each for report in run.reports.values() for each in report.seal.sample]
+        self.rejects = [each for report in run.reports.values() for each in report.split.sample]
         checked = conform_objects(sorted(rows, key=lambda row: row["_origin"]["position"]), self._wanted)
         self.refused = len(rows) - checked.rows.num_rows
         return [tuple(row.values()) if len(row) > 1 else row.popitem()[1] for row in checked.rows.to_pylist()]
 
     @property
     def rejected(self):
-        return [(each["position"], each["cause"]) for each in self.rejects]
+        return [(each.position, each.cause) for each in self.rejects]
 
 
 @pytest.fixture
@@ -167,8 +167,8 @@ def test_the_records_on_which_a_transform_raises_are_found(stream, how, caplog):
 
     assert rows == [day for day in range(1, len(days) + 1) if day not in bad]
     assert feed.rejected == [(day, "transform_error") for day in bad]
-    assert ("CAST_INVALID_INPUT" if how == "ansi" else "ValueError: invalid literal") in feed.rejects[0]["reason"]
-    assert "soon" in feed.rejects[0]["record"]
+    assert ("CAST_INVALID_INPUT" if how == "ansi" else "ValueError: invalid literal") in feed.rejects[0].reason
+    assert "soon" in feed.rejects[0].record
     assert not caplog.records
 
 

@@ -1,69 +1,70 @@
-"""Plays the driver's part towards real node processes."""
+"""Drives real nodes with the driver's messages, with no Spark."""
 
-import multiprocessing
-import os
-import subprocess
-import sys
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow as pa
 import safetensors.numpy
-from pyspark import cloudpickle
+from pyspark import SparkFiles, cloudpickle
 
+from streamfit.cluster.halt import Halt
+from streamfit.cluster.launch import Launch
+from streamfit.cluster.nodes import Cluster, Node
+from streamfit.cluster.transport import verify
 from streamfit.config.code import Pickled, Sources
 from streamfit.config.keywords import settings_from_keywords
-from streamfit.protocol.schedule import first_row_of
-from streamfit.protocol.schema import Signature
+from streamfit.config.settings import ClusterSettings
+from streamfit.engine.coordinator import combined
+from streamfit.ingest.routing import RowSender
+from streamfit.protocol import training as messages
+from streamfit.protocol.errors import StreamfitError
+from streamfit.protocol.messages import Command, PutBlob, TakeBlob, Timeout
+from streamfit.protocol.splits import SplitReport
+from streamfit.worker.training import Start
 from streamfit_connectors.records.arrays import arrow_type
 
-_REPLY_SECONDS = 120
+
+class Ask(Command[None], deadline=Timeout.STALL):
+    """Calls a pickled function with the learner."""
+
+    question: bytes
+    key: bytes
 
 
-class Nodes:
-    def __init__(self, size, folder):
+class Nodes(Cluster):
+    """Started from this process, as a barrier task would start them."""
+
+    def __init__(self, size, folder, program="tests.learning.node:Reusable"):
+        token, limits = secrets.token_urlsafe(), ClusterSettings(start_timeout=120, stall_timeout=120)
+        launch = Launch(program, token, None, limits.start_timeout, threads=1, executor_cores=1)
+        with patch.object(SparkFiles, "getRootDirectory", lambda: str(folder)):
+            launched = [launch.here("127.0.0.1", [], size) for _ in range(size)]
+        super().__init__([Node(rank, each, token, limits) for rank, each in enumerate(launched)], Halt())
         self.size = size
         self.broken = False
-        self._addresses = None
-        self._pipes, self._processes = [], []
-        environment = os.environ | {
-            "TF_CPP_MIN_LOG_LEVEL": "2",
-            "CUDA_VISIBLE_DEVICES": "",
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-        }
-        for _ in range(size):
-            ours, theirs = multiprocessing.Pipe()
-            command = [sys.executable, "-m", "tests.learning.node", str(folder), str(theirs.fileno())]
-            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
-            self._pipes.append(ours)
-            theirs.close()
+        self.addresses = [f"127.0.0.1:{port}" for port in self.everywhere(messages.FindFreePort())]
 
-    @property
-    def addresses(self):
-        self._addresses = self._addresses or [f"127.0.0.1:{port}" for port in self.everywhere("free_port")]
-        return self._addresses
+    def each(self, action):
+        """A failure on every node leaves them fit for the next test. On only some, the rest may wait for ever."""
+        failed = []
 
-    def everywhere(self, name, **arguments):
-        return self.each(name, dict.fromkeys(range(self.size), arguments))
+        def noting(node):
+            try:
+                return action(node)
+            except StreamfitError as error:
+                failed.append(error)
+                raise
 
-    def each(self, name, arguments_by_rank):
-        self.broken = True  # until all have answered
-        for rank, arguments in arguments_by_rank.items():
-            self._pipes[rank].send((name, arguments))
-        replies = []
-        for rank in arguments_by_rank:
-            assert self._pipes[rank].poll(_REPLY_SECONDS), f"node {rank} hangs in {name}; others said {replies}"
-            replies.append(self._pipes[rank].recv())
-        errors = [reply for reply in replies if isinstance(reply, Exception)]
-        self.broken = 0 < len(errors) < len(replies)
-        if errors:
-            raise errors[0]
-        return replies
-
-    def stop(self):
-        for process in self._processes:
-            process.kill()
-            process.wait()
+        was_broken, self.broken = self.broken, True
+        try:
+            return super().each(noting)
+        except StreamfitError:
+            was_broken |= len(failed) < self.size or any(each.domain == "cluster" for each in failed)
+            raise
+        finally:
+            self.broken = was_broken
 
 
 def code(builder):
@@ -112,63 +113,72 @@ class Job:
         self.settings = settings(workers=nodes.size, **keywords)
         self.builder = code(builder)
         self.fields = fields_of(sample)
-        common = {"addresses": nodes.addresses, "builder": self.builder, "settings": self.settings}
-        nodes.each("start", {rank: {"rank": rank, **common} for rank in range(nodes.size)})
-        bound = nodes.everywhere("bind", fields=self.fields)[0]
-        self.signature = Signature.from_json(bound["signature"])
-        self.fingerprint = bound["fingerprint"]
+        nodes.each(lambda node: nodes.command(node, Start(node.rank, nodes.addresses, self.builder, self.settings)))
+        bound = nodes.everywhere(messages.Bind(self.fields))[0]
+        self.signature, self.fingerprint = bound.signature, bound.fingerprint
 
-    def stage(self, data, splits=None):
-        """Returns the grants."""
-        self.nodes.everywhere("open", stage="stage")
-        grants, start, size = [], 0, self.nodes.size
+    def send(self, data, splits=None):
+        """Returns the splits' assignments."""
+        self.nodes.everywhere(messages.OpenAttempt("attempt"))
+        sender = RowSender("attempt", [node.program for node in self.nodes.nodes], 0)
+        assignments, start = [], 0
         for index, count in enumerate(splits or [length(data)]):
-            rows, rotation = self._arrow(cut(data, start, start + count)), index % size
-            shares = (rows.take(np.arange(first_row_of(rank, rotation, size), count, size)) for rank in range(size))
-            address = {"stage": "stage", "key": (index,), "attempt": 0}
-            self.nodes.each("put_rows", {rank: {"batches": [share], **address} for rank, share in enumerate(shares)})
-            grants.append(((index,), 0, count, rotation))
+            split = SplitReport((index,), rotation=index % self.nodes.size)
+            sender.send(split, self._arrow(cut(data, start, start + count)))
+            assignments.append(messages.SplitAssignment(split.key, split.attempt, split.rows, split.rotation))
             start += count
-        return grants
+        return assignments
 
     def train(self, data, splits=None, xla=False, check_every_step=False):
-        """One micro-batch, with a round for each split."""
-        grants = self.stage(data, splits)
-        self.nodes.everywhere("begin", xla=xla, check_every_step=check_every_step)
-        for grant in grants[:-1]:
-            self.nodes.everywhere("train", grants=[grant], final=False)
-        return self._finish(grants[-1:])
+        """One micro-batch, with a command for each split."""
+        assignments = self.send(data, splits)
+        self.nodes.everywhere(messages.Begin(xla, check_every_step))
+        for assignment in assignments[:-1]:
+            self.nodes.everywhere(messages.Train([assignment], final=False))
+        return self._finish(assignments[-1:])
 
     def score(self, data, rehearsal=False):
-        grants = self.stage(data)
-        self.nodes.everywhere("begin_scoring", rehearsal=rehearsal)
-        return self._finish(grants)
+        assignments = self.send(data)
+        self.nodes.everywhere(messages.BeginScoring(rehearsal))
+        return self._finish(assignments)
 
-    def _finish(self, grants):
-        reports = self.nodes.everywhere("train", grants=grants, final=True)
-        losses = np.sum([report.pop("step_losses") for report in reports], 0)
-        baselines = [report.pop("baseline") for report in reports]
-        assert all(other == reports[0] for other in reports), "the nodes report different outcomes"
-        return reports[0] | {"step_losses": losses.tolist(), "baseline": baselines[0]}
+    def _finish(self, assignments):
+        reports = self.nodes.everywhere(messages.Train(assignments, final=True))
+        first, *others = (replace(each, step_losses=[], baseline=None) for each in reports)
+        assert all(other == first for other in others), "the nodes report different outcomes"
+        return combined(reports)
 
     def try_xla(self, data):
-        return self.nodes.each("try_xla", {0: {"grant": self.stage(data)[0]}})[0]
+        return self.nodes.command(self.nodes.chief, messages.TryXla(self.send(data)[0]))
 
     def state(self):
-        first, *others = self.nodes.everywhere("save")
+        first, *others = self.nodes.each(self._parts)
         assert all(other == first for other in others), "the nodes hold different states"
         return State(first)
 
     def delta(self, number):
-        return self.nodes.everywhere("save", delta=number)[0]
+        return self._parts(self.nodes.chief, number)
+
+    def _parts(self, node, delta=None):
+        return {name: node.program.read(TakeBlob(name)) for name in self.nodes.command(node, messages.Save("", delta))}
 
     def load(self, state):
-        self.nodes.everywhere("put_blobs", blobs=state.parts)
-        self.nodes.everywhere("load", parts=list(state.parts))
+        for name, data in state.parts.items():
+            self._put(name, data)
+        self.nodes.everywhere(messages.Load(list(state.parts)))
+
+    def warm_start(self, keras_file):
+        self._put("file", keras_file)
+        self.nodes.everywhere(messages.WarmStart("file"))
+
+    def _put(self, name, data):
+        self.nodes.each(lambda node: self.nodes.upload(node, PutBlob(name), [data]))
 
     def ask(self, question):
         """Calls a function with the chief's learner."""
-        return self.nodes.each("ask", {0: {"question": cloudpickle.dumps(question)}})[0]
+        key = secrets.token_bytes(32)
+        self.nodes.command(self.nodes.chief, Ask(cloudpickle.dumps(question), key))
+        return verify(self.nodes.chief.program.read(TakeBlob("answer")), key)
 
     def _arrow(self, data):
         arrays = {}

@@ -50,11 +50,9 @@ def check_against_keras(nodes, builder, arguments, scores_match=True, **keywords
         losses = [step["loss"] for step in keras_steps(model, data, arguments)]
         sizes = np.diff([*range(0, sum(splits), 8), sum(splits)])
         assert_same_weights(job.state(), model)
-        assert (report["trained"], report["skipped"], report["steps"]) == (sum(splits), 0, len(losses))
-        assert [count for _, count in report["step_losses"]] == sizes.tolist()
-        assert not scores_match or report["scores"]["loss"] == pytest.approx(
-            np.average(losses, weights=sizes), rel=1e-4
-        )
+        assert (report.trained, report.skipped, report.steps) == (sum(splits), 0, len(losses))
+        assert [count for _, count in report.step_losses] == sizes.tolist()
+        assert not scores_match or report.scores["loss"] == pytest.approx(np.average(losses, weights=sizes), rel=1e-4)
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -94,5 +92,5 @@ def test_uneven_splits_train_each_row_once(nodes, workers):
     data = {"id": np.arange(1007), "y": np.zeros(1007)}
     job = Job(nodes(workers), partial(models.tally, 1100), data, batch_size=32)
     report = job.train(data, [1000, 7, 0])
-    assert (report["trained"], report["steps"]) == (1007, 32)
+    assert (report.trained, report.steps) == (1007, 32)
     assert job.state().weights[0].ravel().tolist() == [-1] * 1007 + [0] * 93

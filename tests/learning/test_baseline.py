@@ -74,14 +74,14 @@ def test_the_baseline_is_the_models_own_loss_for_the_labels_mean(nodes, builder,
 
     report = Job(nodes(1), builder, data, label=list(labels)).train(data)
 
-    assert report["baseline"] == pytest.approx(expected, rel=1e-3)
+    assert report.baseline == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_loss_that_draws_random_numbers_has_no_baseline_and_is_not_made_to_draw_more(nodes):
     data = {"x": X, "y": NUMBER}
     job = Job(nodes(1), noisy_loss, data)
     start = job.state()
-    assert job.train(data, splits=[200, 200])["baseline"] is None
+    assert job.train(data, splits=[200, 200]).baseline is None
     in_two_runs = job.state()
 
     job.load(start)
@@ -98,7 +98,7 @@ def test_it_follows_sample_weights_with_inputs_of_varying_length_and_changes_no_
 
     records = [{"ids": [1] * (1 + row % 4), "y": float(row % 3), "w": 2.0} for row in range(60)]
     measured = LocalJob(pooled, records, weight="w")
-    assert measured.train(records)["baseline"] == pytest.approx([2 * np.var([0, 1, 2]), 0])
+    assert measured.train(records).baseline == pytest.approx([2 * np.var([0, 1, 2]), 0])
     state = measured.learner.save()
 
     plain = LocalJob(pooled, records, weight="w")

@@ -22,7 +22,7 @@ def test_a_generated_model_trains_as_in_keras_and_its_export_scores_the_same(see
     records = plan.records()
     job, expected = LocalJob(plan.build, records, **plan.settings), built(plan.build)
 
-    scores = job.train(records)["scores"]
+    scores = job.train(records).scores
 
     steps = [expected.train_on_batch(*plan.arguments(half), return_dict=True) for half in (records[:4], records[4:])]
     assert_same_model(job.model, expected)

@@ -41,9 +41,9 @@ def test_an_overflowing_step_is_dropped_on_every_node(nodes, builder, workers, c
 
     job.load(start)
     clean = job.train(without_second_minibatch(data))
-    assert (report["trained"], report["skipped"], report["steps"], report["finite"]) == (16, 8, 2, True)
+    assert (report.trained, report.skipped, report.steps, report.finite) == (16, 8, 2, True)
     assert poisoned == job.state()
-    assert report["scores"] == clean["scores"]
+    assert report.scores == clean.scores
 
 
 def test_a_gradient_that_overflows_only_adams_slots_is_found_by_the_careful_rerun(nodes):
@@ -51,12 +51,12 @@ def test_a_gradient_that_overflows_only_adams_slots_is_found_by_the_careful_reru
     data["x"][9] = 1e20
     job = Job(nodes(2), steep, data)
     start = job.state()
-    assert not job.train(data)["finite"]
+    assert not job.train(data).finite
 
     job.load(start)
     report = job.train(data, check_every_step=True)
 
-    assert (report["trained"], report["skipped"], report["finite"]) == (16, 8, True)
+    assert (report.trained, report.skipped, report.finite) == (16, 8, True)
     assert all(np.isfinite(each).all() for each in job.state().training.values())
 
 
@@ -67,4 +67,4 @@ def test_with_sync_every_only_the_node_that_overflowed_drops_its_rows(nodes):
 
     report = job.train(data)
 
-    assert (report["trained"], report["skipped"], report["finite"]) == (20, 4, True)
+    assert (report.trained, report.skipped, report.finite) == (20, 4, True)

@@ -113,7 +113,7 @@ def fixed_batch(make):
 def test_a_fixed_batch_size_is_refused_only_where_the_model_depends_on_it():
     records = [{"x": [1.0, 2.0, 3.0], "y": 0}] * 5
 
-    assert LocalJob(fixed_batch(layers.Flatten), records, batch_size=4).train(records)["trained"] == 5
+    assert LocalJob(fixed_batch(layers.Flatten), records, batch_size=4).train(records).trained == 5
     with pytest.raises(ConfigError, match="'lstm' is stateful"):
         LocalJob(fixed_batch(lambda: layers.LSTM(2, stateful=True)), records, batch_size=4)
     with pytest.raises(ConfigError, match="only on minibatches of 4 rows"):

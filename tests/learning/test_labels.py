@@ -194,6 +194,6 @@ def test_a_metric_that_is_not_finite_leaves_the_other_scores_alone():
         x = keras.Input((1,), name="x")
         return compiled(x, layers.Dense(1)(x), metrics=[broken, "mae"])
 
-    recent = LocalJob(build, SALES, label="days").train(SALES)["recent"]
+    recent = LocalJob(build, SALES, label="days").train(SALES).recent
 
     assert (recent["loss"], recent["mae"]) == (9, 3)

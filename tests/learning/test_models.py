@@ -88,7 +88,7 @@ def test_a_sequential_model_without_an_input_gets_its_columns_side_by_side(nodes
 
     steps = keras_steps(model, data, by_name("x", label="kind"))
     assert_same_weights(job.state(), model)
-    assert report["scores"]["accuracy"] == pytest.approx(np.average([s["accuracy"] for s in steps], weights=[8, 8, 4]))
+    assert report.scores["accuracy"] == pytest.approx(np.average([s["accuracy"] for s in steps], weights=[8, 8, 4]))
 
 
 def test_a_subclassed_model_takes_strings_and_vectors_by_name_and_exports(nodes, tmp_path):
@@ -100,7 +100,7 @@ def test_a_subclassed_model_takes_strings_and_vectors_by_name_and_exports(nodes,
 
     steps = keras_steps(model, shaped, by_name("x", "word"))
     assert_same_weights(job.state(), model)
-    assert report["scores"]["worst_error"] == pytest.approx(np.mean([s["worst_error"] for s in steps]), rel=1e-4)
+    assert report.scores["worst_error"] == pytest.approx(np.mean([s["worst_error"] for s in steps]), rel=1e-4)
     export(job.builder, job.settings.model, job.fields, job.fingerprint, job.state().parts, tmp_path / "saved", {})
     inputs = {name: tensor(shaped[name]) for name in ("x", "word")}
     saved = tf.saved_model.load(str(tmp_path / "saved"))

@@ -62,8 +62,8 @@ def test_lists_train_as_padded_minibatches_do_in_keras_with_one_trace():
     for pair in (records[at : at + 2] for at in range(0, len(records), 2)):
         expected.train_on_batch(padded([each["items"] for each in pair]), np.array([each["y"] for each in pair]))
     assert_same_model(job.model, expected)
-    assert (report["trained"], job.learner.traces) == (6, 1)
-    assert job.train(RECORDS, xla=True)["trained"] == 8, "Keras's average of no steps is NaN"
+    assert (report.trained, job.learner.traces) == (6, 1)
+    assert job.train(RECORDS, xla=True).trained == 8, "Keras's average of no steps is NaN"
     assert job.learner.traces == 1
 
 
@@ -145,7 +145,7 @@ def test_a_model_that_sees_padding_gets_the_same_amount_in_training_and_serving(
 def test_without_max_length_such_a_model_gets_a_warning_and_each_row_is_still_scored_alone(tmp_path):
     job = LocalJob(convolved, RECORDS, batch_size=2)
 
-    assert job.train(RECORDS)["trained"] == 8
+    assert job.train(RECORDS).trained == 8
 
     assert "does not mask the padding of items" in job.signature.warning
     alone = [float(job.model(padded([each], max(len(each), 3)))[0, 0]) for each in ITEMS]
@@ -167,7 +167,7 @@ def test_a_label_for_each_step_counts_only_the_rows_own_steps(tmp_path):
     steps = {key: np.concatenate([each[key] for each in records])[:, None].astype(int) for key in ("items", "y")}
     weights = np.repeat([each["w"] for each in records], list(map(len, ITEMS)))[:, None]
 
-    scored = job.score(records)["scores"]["loss"]
+    scored = job.score(records).scores["loss"]
     job.train(records)
 
     assert scored == pytest.approx(expected.train_on_batch(steps["items"], steps["y"], weights), rel=1e-5)
@@ -188,7 +188,7 @@ def test_several_workers_make_the_steps_of_one_also_on_a_large_table(nodes, per_
     data["y"] = np.array([each["y"] for each in records], object if per_step else float)
     job, alone = Job(nodes(2), builder, data, batch_size=4), LocalJob(builder, records, batch_size=4)
 
-    assert job.train(data, splits=[5, 4])["trained"] == alone.train(records)["trained"] == 9
+    assert job.train(data, splits=[5, 4]).trained == alone.train(records).trained == 9
 
     assert_same_weights(job.state(), alone.model)
     assert job.ask(lambda learner: learner.traces) == 1

@@ -45,7 +45,7 @@ def test_batches_of_1_to_300_rows_share_one_trace(nodes):
     data = rows(300)
     job = Job(nodes(1), models.network, data, batch_size=64)
 
-    trained = sum(job.train(cut(data, 0, count))["trained"] for count in range(1, 301))
+    trained = sum(job.train(cut(data, 0, count)).trained for count in range(1, 301))
 
     assert trained == 300 * 301 // 2
     assert job.ask(lambda learner: learner.traces) == 1
@@ -98,8 +98,7 @@ def by_word(words, width=1):
 
 def test_a_warm_start_takes_only_a_file_with_the_builders_shapes_and_vocabulary(nodes, tmp_path):
     def warm_start(content):
-        job.nodes.everywhere("put_blobs", blobs={"warm_start": content})
-        job.nodes.everywhere("warm_start")
+        job.warm_start(content)
 
     def saved(*arguments):
         model = built(partial(by_word, *arguments), seed=7)
@@ -129,9 +128,9 @@ def test_scoring_gives_what_evaluate_gives_and_changes_nothing(nodes, workers):
     report = job.score(data)
 
     expected = built(builder).evaluate(data["x"], data["y"], batch_size=8, return_dict=True, verbose=0)
-    assert report["scores"] == pytest.approx(expected, rel=1e-4)
-    assert sum(total for total, _ in report["step_losses"]) / 21 == pytest.approx(expected["loss"], rel=1e-4)
-    assert job.score(data, rehearsal=True)["scores"] != report["scores"]
+    assert report.scores == pytest.approx(expected, rel=1e-4)
+    assert sum(total for total, _ in report.step_losses) / 21 == pytest.approx(expected["loss"], rel=1e-4)
+    assert job.score(data, rehearsal=True).scores != report.scores
     assert job.state() == before
 
 
@@ -140,6 +139,6 @@ def test_recent_scores_fade_by_rows(nodes):
 
     first, second = job.train(rows(40, seed=1)), job.train(rows(40, seed=2))
 
-    losses = [report["scores"]["loss"] for report in (first, second)]
-    assert second["recent"]["loss"] == pytest.approx(np.average(losses, weights=[np.exp(-1), 1]), rel=1e-4)
-    assert second["overall"]["loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+    losses = [report.scores["loss"] for report in (first, second)]
+    assert second.recent["loss"] == pytest.approx(np.average(losses, weights=[np.exp(-1), 1]), rel=1e-4)
+    assert second.overall["loss"] == pytest.approx(np.mean(losses), rel=1e-4)

@@ -7,6 +7,7 @@ from streamfit import ConfigError
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.config.settings import ModelSettings, PublishSettings
 from streamfit.engine.policies import drift, spikes
+from streamfit.protocol.training import TrainingReport
 from streamfit.serving import gate
 from streamfit.store.manifest import NOTHING, Manifest, Rows
 
@@ -17,7 +18,7 @@ def held(batches):
     """Takes each batch's loss and rows."""
     level, verdicts = None, []
     for loss, rows in batches:
-        verdicts.append(spikes.judge(level, {"step_losses": [[loss * rows, rows]]}, GUARDED))
+        verdicts.append(spikes.judge(level, TrainingReport(step_losses=[[loss * rows, rows]]), GUARDED))
         level = verdicts[-1].level
     return [each.holds for each in verdicts]
 
@@ -45,9 +46,9 @@ def test_single_rows_are_seldom_held_by_chance():
 
 
 def test_with_no_factor_or_no_finite_minibatch_nothing_is_held():
-    assert spikes.judge(None, {"step_losses": [[1e9, 1]]}, ModelSettings(label="y")) == (None, False, "")
-    level = spikes.judge(None, {"step_losses": [[1, 1]]}, GUARDED).level
-    assert spikes.judge(level, {"step_losses": [[0, 0]]}, GUARDED) == (level, False, "")
+    assert spikes.judge(None, TrainingReport(step_losses=[[1e9, 1]]), ModelSettings(label="y")) == (None, False, "")
+    level = spikes.judge(None, TrainingReport(step_losses=[[1, 1]]), GUARDED).level
+    assert spikes.judge(level, TrainingReport(step_losses=[[0, 0]]), GUARDED) == (level, False, "")
 
 
 def watched(losses, rows=256, per_batch=10**9):

@@ -40,7 +40,7 @@ def test_a_split_that_may_not_be_read_fails_its_task(tmp_path, monkeypatch):
     open_path = Path.open
     monkeypatch.setattr(Path, "open", deny)
     with pytest.raises(PermissionError, match=r"may not read file:.*/a.csv"):
-        files.deal_files(files.open_tasks, CSV, TABLE, iter([[second]]))
+        files.send_files(files.open_tasks, CSV, TABLE, iter([[second]]))
 
 
 def test_a_split_beyond_the_end_of_a_file_that_has_shrunk_fails_its_task(tmp_path):
@@ -67,7 +67,7 @@ def test_an_empty_part_that_spark_wrote_is_no_reject(tmp_path):
 
     batch = FileBatch(Position(), Decoding(CSV), NOTHING, SimpleNamespace(), LocalFolder(tmp_path), names)
 
-    assert [each["place"] for each in batch.own_rejects.sample] == [f"file:{tmp_path}/report.csv"]
+    assert [each.place for each in batch.own_rejects.sample] == [f"file:{tmp_path}/report.csv"]
 
 
 def test_a_common_cause_does_not_crowd_a_rare_one_out_of_the_sample():
@@ -76,14 +76,14 @@ def test_a_common_cause_does_not_crowd_a_rare_one_out_of_the_sample():
         seal.reject(Reject(position, Cause.BAD_VALUE, ""), 0)
     seal.reject(Reject(500, Cause.MALFORMED, ""), 0)
 
-    assert [each["cause"] for each in seal.sample] == ["bad_value"] * 100 + ["malformed"]
+    assert [each.cause for each in seal.sample] == ["bad_value"] * 100 + ["malformed"]
 
 
 def test_the_offsets_that_were_read_keep_their_widest_gaps():
     seal = SplitReport((0,))
     for offsets in ([5, 6, 7], [8, 9, 20], []):
         seal.cover(np.array(offsets))
-    assert seal.spans == [[5, 10], [20, 21]]
+    assert seal.spans == [(5, 10), (20, 21)]
 
     seal.cover(np.arange(22, 1000, 2))
-    assert (len(seal.spans), seal.spans[0], seal.spans[-1][1]) == (100, [5, 10], 999)
+    assert (len(seal.spans), seal.spans[0], seal.spans[-1][1]) == (100, (5, 10), 999)

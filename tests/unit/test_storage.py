@@ -9,6 +9,7 @@ import pytest
 
 from streamfit.protocol import disks
 from streamfit.protocol.errors import StorageError, transient_domain
+from streamfit.protocol.training import PutRows
 from streamfit.serving.export import exported
 from streamfit.serving.versions import Versions
 from streamfit.store.manifest import Manifest, ModelRecord
@@ -62,16 +63,16 @@ def test_a_version_names_the_publish_path_and_leaves_nothing_behind(tmp_path):
 def test_rows_that_could_not_be_spilled_fail_the_batch_and_not_the_next(tmp_path):
     rows = pa.record_batch({"bytes": [LARGE]})
     (tmp_path / "node").mkdir()
-    staging = RowBuffer(tmp_path / "node")
-    staging.open("first", 0)
+    buffer = RowBuffer(tmp_path / "node")
+    buffer.open("first", 0)
 
     with refused(tmp_path, "spark.local.dir"):
-        staging.put_rows([rows], "first", (0,), 0)
-        next(staging.rows((0,), 0))
+        buffer.put_rows(PutRows("first", (0,), 0), [rows])
+        next(buffer.rows((0,), 0))
 
-    staging.open("second", 0)
-    staging.put_rows([rows], "second", (0,), 0)
-    assert list(staging.rows((0,), 0)) == [rows]
+    buffer.open("second", 0)
+    buffer.put_rows(PutRows("second", (0,), 0), [rows])
+    assert list(buffer.rows((0,), 0)) == [rows]
 
 
 def test_a_probe_finds_a_scratch_folder_that_has_no_room(tmp_path):

@@ -21,6 +21,8 @@ def _is_no_halt(record: logging.LogRecord) -> bool:
 
 
 class Halt:
+    """The two requests to stop. `asked` lets the work in hand finish, and `forced` does not."""
+
     def __init__(self) -> None:
         self.asked = threading.Event()
         self.forced = threading.Event()

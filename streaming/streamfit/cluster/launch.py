@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,14 @@ from streamfit.cluster.logs import log_tail
 from streamfit.cluster.node_config import NodeConfig, announced_port
 from streamfit.cluster.scratch import local_disk
 from streamfit.protocol import disks
-from streamfit.protocol.errors import ClusterError, ConfigError, StreamfitError
+from streamfit.protocol.errors import ClusterError, StreamfitError
+from streamfit.protocol.messages import Failure, LaunchedNode
 
 
 @dataclass(frozen=True)
 class Launch:
+    """The function that each barrier task runs to start one node."""
+
     program: str
     token: str
     address: str | None
@@ -38,7 +41,7 @@ class Launch:
     echoes: bool = False
     """Whether the node's output also goes to this process's stderr, which Spark puts in the executor's log."""
 
-    def __call__(self, _: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    def __call__(self, _: Iterable[Any]) -> Iterator[LaunchedNode | Failure]:
         """Failures are returned, so that the driver can stop the nodes that did start."""
         task = BarrierTaskContext.get()
         hosts = [info.address.rpartition(":")[0].strip("[]") for info in task.getTaskInfos()]
@@ -46,13 +49,13 @@ class Launch:
         host = hosts[task.partitionId()]
         yield self.here(host, gpus, neighbours=hosts.count(host))
 
-    def here(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
+    def here(self, host: str, gpus: list[str], neighbours: int) -> LaunchedNode | Failure:
         try:
             return self._start(own_address(host, self.address), gpus, neighbours)
         except StreamfitError as error:
-            return {"host": host, "error": str(error), "final": isinstance(error, ConfigError)}
+            return replace(Failure.of(error), message=f"A node could not start on {host}: {error}")
 
-    def _start(self, host: str, gpus: list[str], neighbours: int) -> dict[str, Any]:
+    def _start(self, host: str, gpus: list[str], neighbours: int) -> LaunchedNode:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = self.threads or max(min(cores // neighbours, self.executor_cores or cores), 1)
         with disks.EXECUTOR_SCRATCH.writing(local_disk() or tempfile.gettempdir()):
@@ -60,9 +63,9 @@ class Launch:
         with (folder / "node.log").open("ab") as log, os.fdopen(os.dup(2), "wb") as stderr:
             echo = stderr.fileno() if self.echoes else None
             shipped = SparkFiles.getRootDirectory()
-            orders = NodeConfig(self.program, self.token, host, _executor_pid(), self.timeout, threads, shipped, echo)
+            config = NodeConfig(self.program, self.token, host, _executor_pid(), self.timeout, threads, shipped, echo)
             with disks.EXECUTOR_SCRATCH.writing(folder.parent):
-                orders.write(folder)
+                config.write(folder)
             process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "streamfit.cluster.supervisor", str(folder)],
                 stdin=subprocess.DEVNULL,
@@ -74,7 +77,7 @@ class Launch:
             )
         threading.Thread(target=process.wait, daemon=True).start()  # or it would end as a zombie
         deadline = time.monotonic() + self.timeout
-        while not all(ports := {name: announced_port(folder, name) for name in ("supervisor", "program")}.values()):
+        while not all(ports := [announced_port(folder, name) or 0 for name in ("supervisor", "program")]):
             if process.returncode is not None or time.monotonic() > deadline:
                 reason = log_tail(folder) or "It did not open its ports within `start_timeout`."
                 with suppress(ProcessLookupError):
@@ -82,8 +85,7 @@ class Launch:
                 shutil.rmtree(folder, ignore_errors=True)
                 raise ClusterError(reason)
             time.sleep(0.02)
-        supervisor, program = ports
-        return {"host": host, "supervisor": supervisor, "program": program, "gpus": gpus, "pid": process.pid}
+        return LaunchedNode(host, ports[0], ports[1], gpus, process.pid)
 
 
 def _environment(gpus: list[str], threads: int) -> dict[str, str]:

@@ -23,7 +23,7 @@ def log_tail(folder: Path, size: int = 3000) -> str:
 
 
 class NodeLog:
-    """The echo has a thread of its own, as a reader that has frozen must not hold up the supervisor."""
+    """Trims a node's log, and echoes it on a thread of its own, so that a frozen reader holds nothing up."""
 
     def __init__(self, folder: Path, echo: int | None) -> None:
         self._file = os.open(folder / "node.log", os.O_RDWR | os.O_APPEND)

@@ -12,8 +12,10 @@ LEASE_SECONDS = 20.0
 
 @dataclass(frozen=True)
 class NodeConfig:
+    """The settings of one node's supervisor and program."""
+
     program: str
-    """The class to run, as "module:name". It is given these orders and its folder."""
+    """The class to run, as "module:name". It is given the `Runner`."""
     token: str = field(repr=False)
     host: str
     executor_pid: int | None
@@ -25,11 +27,11 @@ class NodeConfig:
     """A file descriptor that the log is copied to."""
 
     def write(self, folder: Path) -> None:
-        (folder / "orders.json").write_text(json.dumps(asdict(self)))
+        (folder / "config.json").write_text(json.dumps(asdict(self)))
 
     @classmethod
     def read(cls, folder: Path) -> NodeConfig:
-        return cls(**json.loads((folder / "orders.json").read_text()))
+        return cls(**json.loads((folder / "config.json").read_text()))
 
 
 def announce_port(folder: Path, process: str, port: int) -> None:

@@ -6,9 +6,9 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pyarrow import flight
@@ -20,26 +20,42 @@ from streamfit.cluster.slots import await_slots, require_own_gpus
 from streamfit.cluster.transport import Client, Peer, WireError
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
-from streamfit.protocol import errors
-from streamfit.protocol.errors import ClusterError, ConfigError, ModelError
+from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
+from streamfit.protocol.messages import (
+    Command,
+    Download,
+    Failure,
+    LaunchedNode,
+    Pieces,
+    RenewLease,
+    Request,
+    RunCommand,
+    StopNode,
+    Timeout,
+    Upload,
+)
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
 
 T = TypeVar("T")
-_CALL_SECONDS = 3.0
+_CALLERS = 4
+"""How many threads may command all nodes at once."""
+_TRY_SECONDS = 3.0
 _RENEW_SECONDS = 1.0
 _CAUSE_SECONDS = 1.5
 
 
 class Node:
-    def __init__(self, rank: int, report: dict[str, Any], token: str) -> None:
+    """The driver's connections to one node's supervisor and program."""
+
+    def __init__(self, rank: int, launched: LaunchedNode, token: str, settings: ClusterSettings) -> None:
         self.rank = rank
-        self.host: str = report["host"]
-        self.pid: int = report["pid"]
-        self.gpus: list[str] = report["gpus"]
-        self.supervisor = Client(Peer(self.host, report["supervisor"], token))
-        self.program = Client(Peer(self.host, report["program"], token))
+        self.host, self.pid, self.gpus = launched.host, launched.pid, launched.gpus
+        self.supervisor = Client(Peer(self.host, launched.supervisor_port, token))
+        timeouts = {Timeout.START: settings.start_timeout, Timeout.STALL: settings.stall_timeout}
+        self.program = Client(Peer(self.host, launched.program_port, token), timeouts)
+        self.command_numbers = itertools.count()
         self.failure: str | None = None
 
     def __str__(self) -> str:
@@ -47,13 +63,13 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, nodes: Sequence[Node], settings: ClusterSettings, halt: Halt) -> None:
+    """Keeps the nodes' leases, and sends them requests from any thread. Each raises ClusterError if a node is lost."""
+
+    def __init__(self, nodes: Sequence[Node], halt: Halt) -> None:
         self.nodes = nodes
-        self._settings = settings
         self._halt = halt
-        self._numbers = itertools.count(1)
         self._stopped = threading.Event()
-        self._pool = ThreadPoolExecutor(len(nodes), "streamfit-node")
+        self._pool = ThreadPoolExecutor(_CALLERS * len(nodes), "streamfit-node")
         for node in nodes:
             threading.Thread(target=self._keep_lease, args=(node,), name="streamfit-lease", daemon=True).start()
 
@@ -77,15 +93,13 @@ class Cluster:
         launch = Launch(program, token, settings.address, settings.start_timeout, settings.threads, cores, echoes)
         reports = _run_launch_job(context, launch, settings, halt)
         reports[:0] = [launch.here(host, [], len(beside_driver)) for host in beside_driver]
-        started = [Node(rank, report, token) for rank, report in enumerate(reports) if "error" not in report]
-        cluster = cls(started, settings, halt) if started else None
+        launched = [each for each in reports if isinstance(each, LaunchedNode)]
+        nodes = [Node(rank, each, token, settings) for rank, each in enumerate(launched)]
+        cluster = cls(nodes, halt) if nodes else None
         try:
-            for report in (report for report in reports if "error" in report):
-                if report.get("kind") == "storage":
-                    raise errors.StorageError(report["error"])
-                kind = ConfigError if report["final"] else ClusterError
-                raise kind(f"A node could not start on {report['host']}: {report['error']}")
-            require_own_gpus(reports)
+            if failure := next((each for each in reports if isinstance(each, Failure)), None):
+                raise failure.error()
+            require_own_gpus(launched)
         except BaseException:
             if cluster:
                 cluster.stop()
@@ -108,8 +122,8 @@ class Cluster:
         if self._stopped.is_set():
             raise ClusterError("The nodes have been stopped.")
 
-    def everywhere(self, name: str, /, **arguments: Any) -> list[Any]:
-        return self.each(lambda node: self.command(node, name, **arguments))
+    def everywhere(self, command: Command[T]) -> list[T]:
+        return self.each(lambda node: self.command(node, command))
 
     def each(self, action: Callable[[Node], T]) -> list[T]:
         """Ends at the first failure, since the other nodes may wait for the failed one for ever."""
@@ -122,48 +136,29 @@ class Cluster:
             raise min(failures, key=lambda error: isinstance(error, ClusterError))
         return [future.result() for future in futures]
 
-    def command(self, node: Node, name: str, /, **arguments: Any) -> Any:
-        """Runs a method of the node's program. It may take any time, as long as it makes progress."""
-        request = {"number": next(self._numbers), "name": name, "arguments": arguments}
-        setting = "start_timeout" if name in ("free_port", "start", "bind") else "stall_timeout"
-        reply = self.poll(node, "command", request, lambda reply: "progress" not in reply, setting)
-        if error := reply.get("error"):
-            kind = getattr(errors, error["kind"], ClusterError)
-            failed = kind in (ModelError, ClusterError)
-            raise kind(f"In `{name}`, {node} failed: {error['message']}" if failed else error["message"])
-        return reply["result"]
+    def command(self, node: Node, command: Command[T]) -> T:
+        """Runs a command of the node's program. It may take any time, as long as it makes progress."""
+        status = self._poll(node, RunCommand(next(node.command_numbers), command), lambda each: each.is_done, command)
+        if failure := status.failure:
+            is_unexplained = failure.kind in (ModelError.__name__, ClusterError.__name__)
+            raise failure.error(f"In `{command.title}`, {node} failed: " if is_unexplained else "")
+        return command.decode(status.result)
 
-    def begin(self, node: Node, name: str, /, **arguments: Any) -> None:
-        """Starts a method of the node's program, and does not wait for it."""
-        request = {"number": next(self._numbers), "name": name, "arguments": arguments}
-        self.poll(node, "command", request, lambda _: True, "start_timeout")
+    def begin(self, node: Node, command: Command[Any]) -> None:
+        """Starts a command, and does not wait for it."""
+        self._poll(node, RunCommand(next(node.command_numbers), command), lambda _: True, command)
 
-    def poll(self, node: Node, call: str, request: dict[str, Any], done: Callable[[Any], bool], setting: str) -> Any:
-        """Repeats a call until it is done. A changed reply counts as progress."""
-        patience = getattr(self._settings, setting)
-        last, deadline = None, time.monotonic() + patience
-        while time.monotonic() < deadline:
-            self.require_alive()
-            try:
-                reply = node.program.call(call, _CALL_SECONDS, **request)
-            except flight.FlightTimedOutError:
-                continue
-            except WireError as error:
-                raise self._lost(node, error) from None
-            if done(reply):
-                return reply
-            if reply != last:
-                last, deadline = reply, time.monotonic() + patience
-        raise ClusterError(
-            f"In `{request.get('name', call)}`, {node} made no progress for {spell_duration(patience)}. "
-            f"If it was only slow, raise `{setting}`."
-        )
+    def ask(self, node: Node, request: Request[T], until: Callable[[T], bool] = lambda _: True) -> T:
+        """Repeats a request until its reply will do. A changed reply counts as progress."""
+        return self._poll(node, request, until, request)
 
-    def transfer(self, node: Node, action: Callable[[Client, float], T]) -> T:
-        try:
-            return action(node.program, self._settings.stall_timeout)
-        except WireError as error:
-            raise self._lost(node, error) from None
+    def upload(self, node: Node, request: Upload, pieces: Pieces) -> None:
+        with self._connection(node):
+            node.program.upload(request, pieces)
+
+    def download(self, node: Node, request: Download) -> Iterator[memoryview]:
+        with self._connection(node):
+            yield from node.program.download(request)
 
     def stop(self) -> None:
         """A node that cannot be reached exits by itself when its lease runs out."""
@@ -171,45 +166,66 @@ class Cluster:
             return
         self._stopped.set()
 
-        def dismiss(node: Node) -> None:
+        def stop_node(node: Node) -> None:
             with suppress(*WireError):
-                node.supervisor.call("stop", _CALL_SECONDS)
+                node.supervisor.call(StopNode())
 
-        threads = [threading.Thread(target=dismiss, args=(node,)) for node in self.nodes]
+        threads = [threading.Thread(target=stop_node, args=(node,)) for node in self.nodes]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
         self._pool.shutdown(wait=False)
 
-    def _lost(self, node: Node, error: Exception) -> ClusterError:
-        """The supervisor knows more than the broken connection does."""
-        deadline = time.monotonic() + 2 * _RENEW_SECONDS
-        while not node.failure and time.monotonic() < deadline and not self._stopped.wait(0.05):
-            pass
-        return ClusterError(node.failure or f"The connection to {node} failed: {_first_line(error)}")
+    def _poll(self, node: Node, request: Request[T], until: Callable[[T], bool], subject: Request[Any]) -> T:
+        patience = node.program.seconds_for(subject)
+        last, deadline = None, time.monotonic() + patience
+        while time.monotonic() < deadline:
+            self.require_alive()
+            with self._connection(node), suppress(flight.FlightTimedOutError):
+                if until(reply := node.program.call(request, _TRY_SECONDS)):
+                    return reply
+                if reply != last:
+                    last, deadline = reply, time.monotonic() + patience
+        raise ClusterError(
+            f"In `{subject.title}`, {node} made no progress for {spell_duration(patience)}. "
+            f"If it was only slow, raise `{subject.deadline}`."
+        )
+
+    @contextmanager
+    def _connection(self, node: Node) -> Iterator[None]:
+        """Explains a broken connection, if it can with what the supervisor knows."""
+        try:
+            yield
+        except StreamfitError:  # a StorageError is an OSError too
+            raise
+        except WireError as error:
+            deadline = time.monotonic() + 2 * _RENEW_SECONDS
+            while not node.failure and time.monotonic() < deadline and not self._stopped.wait(0.05):
+                pass
+            raise ClusterError(node.failure or f"The connection to {node} failed: {_first_line(error)}") from None
 
     def _keep_lease(self, node: Node) -> None:
-        misses = 0
+        misses, renewal = 0, RenewLease()
         while not node.failure and not self._stopped.is_set():
             try:
-                reply = node.supervisor.call("renew", _CALL_SECONDS)
+                ended = node.supervisor.call(renewal)
             except WireError as error:
                 misses += 1
                 refused = "Connection refused" in str(error)
-                if refused or misses * (_CALL_SECONDS + _RENEW_SECONDS) >= LEASE_SECONDS:
+                if refused or misses * (node.supervisor.seconds_for(renewal) + _RENEW_SECONDS) >= LEASE_SECONDS:
                     what = "is gone; its executor may have been lost" if refused else "does not answer"
                     node.failure = f"The supervisor of {node} {what}."
             else:
                 misses = 0
-                if (status := reply["exit_status"]) is not None:
-                    node.failure = f"The process of {node} {_ending(status)}. Its log ends:\n{reply['log']}"
+                if ended:
+                    node.failure = f"The process of {node} {_ending(ended.status)}. Its log ends:\n{ended.log}"
             self._stopped.wait(_RENEW_SECONDS)
 
 
 def _run_launch_job(
     context: SparkContext, launch: Callable[..., Any], settings: ClusterSettings, halt: Halt
-) -> list[dict[str, Any]]:
+) -> list[LaunchedNode | Failure]:
     deadline = time.monotonic() + settings.start_timeout
     try:
         with cancellable(context, "start the nodes", lambda: time.monotonic() > deadline or halt.asked.is_set()):

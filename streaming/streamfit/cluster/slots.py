@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamfit.config.quantities import spell_duration
 from streamfit.protocol.errors import ConfigError, TooFewSlots
+from streamfit.protocol.messages import LaunchedNode
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -57,8 +58,8 @@ def count_slots(context: SparkContext) -> int:
     return scheduler.maxNumConcurrentTasks(scheduler.resourceProfileManager().defaultResourceProfile())
 
 
-def require_own_gpus(nodes: Sequence[dict[str, Any]]) -> None:
-    taken = [(node["host"], gpu) for node in nodes for gpu in node["gpus"]]
+def require_own_gpus(nodes: Sequence[LaunchedNode]) -> None:
+    taken = [(node.host, gpu) for node in nodes for gpu in node.gpus]
     if shared := sorted({device for device in taken if taken.count(device) > 1}):
         raise ConfigError(
             f"Spark gave GPU {shared[0][1]} on {shared[0][0]} to more than one of the {len(nodes)} workers. "

@@ -12,23 +12,25 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from streamfit.cluster.logs import NodeLog, log_tail
 from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_port
 from streamfit.cluster.transport import Server
+from streamfit.protocol.messages import ProgramExit, RenewLease, StopNode
 
 
 class Supervisor:
+    """Starts a node's program, and ends the node when told to or when the driver or the executor has gone."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._orders = NodeConfig.read(folder)
-        self._expires = time.monotonic() + self._orders.first_lease
-        self._dismissed = threading.Event()
-        self._executor = psutil.Process(pid) if (pid := self._orders.executor_pid) else None
-        self._log = NodeLog(folder, self._orders.echo)
+        self._config = NodeConfig.read(folder)
+        self._expires = time.monotonic() + self._config.first_lease
+        self._stopped = threading.Event()
+        self._executor = psutil.Process(pid) if (pid := self._config.executor_pid) else None
+        self._log = NodeLog(folder, self._config.echo)
         # The program ends the node when this pipe closes or falls silent, in case this process is killed or frozen.
         self._program = subprocess.Popen(
             [sys.executable, "-P", "-m", "streamfit.worker.server", str(folder), str(os.getpid())],
@@ -39,25 +41,25 @@ class Supervisor:
         os.set_blocking(self._pulse, False)
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: self._dismissed.set())
-        server = Server(self._orders.host, self._orders.token, {"renew": self._renew, "stop": self._stop})
+        signal.signal(signal.SIGTERM, lambda *_: self._stopped.set())
+        server = Server(self._config.host, self._config.token, {RenewLease: self._renew, StopNode: self._stop})
         announce_port(self._folder, "supervisor", server.port)
-        while not self._dismissed.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
+        while not self._stopped.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
             self._log.trim()
             with suppress(OSError):  # the program has ended, or is frozen itself
                 os.write(self._pulse, b".")
         self._clear_away()
         threading.Thread(target=server.shutdown, daemon=True).start()
-        time.sleep(0.1)  # lets the reply to `stop` leave
+        time.sleep(0.1)  # lets the reply to StopNode leave
 
-    def _renew(self) -> dict[str, Any]:
+    def _renew(self, _: RenewLease) -> ProgramExit | None:
         self._expires = time.monotonic() + LEASE_SECONDS
         status = self._program.poll()
-        return {"exit_status": status, "log": "" if status is None else log_tail(self._folder)}
+        return None if status is None else ProgramExit(status, log_tail(self._folder))
 
-    def _stop(self) -> None:
+    def _stop(self, _: StopNode) -> None:
         self._clear_away()
-        self._dismissed.set()
+        self._stopped.set()
 
     def _clear_away(self) -> None:
         self._program.kill()

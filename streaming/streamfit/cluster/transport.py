@@ -1,7 +1,7 @@
 """Arrow Flight between the driver, the tasks and the nodes. Every call carries the run's token.
 
-Arguments are pickled, and are read only after the token has been checked. Replies are JSON or plain bytes, so a
-caller unpickles nothing that a peer has not sealed.
+Requests are pickled, and are read only after the token has been checked. A reply is JSON that is decoded into the
+request's reply type, or plain bytes, so a caller unpickles nothing that a peer has not signed.
 """
 
 from __future__ import annotations
@@ -9,20 +9,27 @@ from __future__ import annotations
 import hmac
 import json
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 from pyarrow import flight
 
+from streamfit.protocol.errors import StreamfitError
+from streamfit.protocol.messages import Download, Failure, Pieces, R, Request, Timeout, Upload
+
+PIECE_BYTES = 16 << 20
+"""A larger piece arrives as several. A smaller one arrives as it was sent."""
 _HEADER = "x-streamfit-token"
-_BLOB = pa.schema([("bytes", pa.binary())])
-_BLOB_CHUNK = 16 << 20
-_SEAL_BYTES = 32
+_PIECES = pa.schema([("bytes", pa.binary())])
+_SIGNATURE_BYTES = 32
 
 WireError = (pa.ArrowException, OSError)
-Handlers = Mapping[str, Callable[..., Any]]
+Handlers = dict[type[Request[Any]], Callable[..., Any]]
+"""For each kind of request, the function that takes one and returns its reply."""
 
 
 def host_and_port(host: str, port: int) -> str:
@@ -31,6 +38,8 @@ def host_and_port(host: str, port: int) -> str:
 
 @dataclass(frozen=True)
 class Peer:
+    """Where a server listens, and the token that it requires."""
+
     host: str
     port: int
     token: str = field(repr=False)
@@ -46,54 +55,87 @@ class _TokenCheck(flight.ServerMiddlewareFactory):
 
 
 class Server(flight.FlightServerBase):
-    """Serves from the moment that it is made."""
+    """Answers requests from the moment that it is made, each on a thread of its own."""
 
     def __init__(self, host: str, token: str, handlers: Handlers, port: int = 0) -> None:
         self._handlers = handlers
         super().__init__(f"grpc://{host_and_port(host, port)}", middleware={"token": _TokenCheck(token)})
 
     def do_action(self, context: Any, action: Any) -> list[bytes]:
-        return [json.dumps(self._handlers[action.type](**pickle.loads(action.body))).encode()]
+        request = pickle.loads(action.body)
+        with _sending_failures():
+            return [json.dumps(self._handlers[type(request)](request), default=vars).encode()]
 
     def do_put(self, context: Any, descriptor: Any, reader: Any, writer: Any) -> None:
-        name, arguments = pickle.loads(descriptor.command)
-        self._handlers[name]([chunk.data for chunk in reader], **arguments)
+        request = pickle.loads(descriptor.command)
+        body = _read_pieces(reader) if isinstance(request, Upload) else [chunk.data for chunk in reader]
+        with _sending_failures():
+            self._handlers[type(request)](request, body)
 
     def do_get(self, context: Any, ticket: Any) -> Any:
-        name, arguments = pickle.loads(ticket.ticket)
-        return flight.GeneratorStream(_BLOB, to_batches(self._handlers[name](**arguments)))
+        request = pickle.loads(ticket.ticket)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            with _sending_failures():
+                yield from _as_batches(self._handlers[type(request)](request))
+
+        return flight.GeneratorStream(_PIECES, batches())
 
 
 class Client:
-    """May be shared between threads. Each call ends within its timeout."""
+    """Sends requests to one server, from any number of threads.
 
-    def __init__(self, peer: Peer) -> None:
+    Each ends by its deadline. A handler's StreamfitError is raised here as itself, and any other fault as a WireError.
+    """
+
+    def __init__(self, peer: Peer, timeouts: Mapping[Timeout, float] | None = None) -> None:
         self.peer = peer
+        self._timeouts = timeouts or {}
         # Nodes are in the same cluster, so a proxy named in the environment is not for them.
         options = [("grpc.enable_http_proxy", 0)]
         self._client = flight.connect(f"grpc://{host_and_port(peer.host, peer.port)}", generic_options=options)
 
-    def call(self, name: str, timeout: float, /, **arguments: Any) -> Any:
-        action = flight.Action(name, pickle.dumps(arguments))
-        (reply,) = self._client.do_action(action, self._options(timeout))
-        return json.loads(reply.body.to_pybytes())
+    def seconds_for(self, request: Request[Any]) -> float:
+        return self._timeouts[request.deadline] if isinstance(request.deadline, Timeout) else request.deadline
 
-    def put(self, name: str, timeout: float, batches: list[pa.RecordBatch], /, **arguments: Any) -> None:
-        descriptor = flight.FlightDescriptor.for_command(pickle.dumps((name, arguments)))
-        writer, _ = self._client.do_put(descriptor, batches[0].schema, self._options(timeout))
-        with writer:
-            for batch in batches:
-                writer.write_batch(batch)
+    def call(self, request: Request[R], seconds: float | None = None) -> R:
+        """`seconds` limits one try, for a caller that tries again until the request's deadline."""
+        action = flight.Action(request.title, pickle.dumps(request))
+        with _raising_failures():
+            (reply,) = self._client.do_action(action, self._options(request, seconds))
+        return request.decode(json.loads(reply.body.to_pybytes()))
 
-    def get(self, name: str, timeout: float, /, **arguments: Any) -> bytes:
-        ticket = flight.Ticket(pickle.dumps((name, arguments)))
-        return to_bytes([chunk.data for chunk in self._client.do_get(ticket, self._options(timeout))])
+    def put(self, request: Request[None], schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+        descriptor = flight.FlightDescriptor.for_command(pickle.dumps(request))
+        with _raising_failures():
+            writer, _ = self._client.do_put(descriptor, schema, self._options(request))
+            try:
+                for batch in batches:
+                    writer.write_batch(batch)
+            except BaseException:
+                with suppress(*WireError):  # the server's complaint about the cut would hide its cause
+                    writer.close()
+                raise
+            writer.close()
+
+    def upload(self, request: Upload, pieces: Pieces) -> None:
+        """Takes each piece only when the server has room for it."""
+        self.put(request, _PIECES, _as_batches(pieces))
+
+    def download(self, request: Download) -> Iterator[memoryview]:
+        """The server makes pieces about as fast as they are taken from here."""
+        with _raising_failures():
+            yield from _read_pieces(self._client.do_get(flight.Ticket(pickle.dumps(request)), self._options(request)))
+
+    def read(self, request: Download) -> bytes:
+        return b"".join(self.download(request))
 
     def close(self) -> None:
         self._client.close()
 
-    def _options(self, timeout: float) -> Any:
-        return flight.FlightCallOptions(timeout=timeout, headers=[(_HEADER.encode(), self.peer.token.encode())])
+    def _options(self, request: Request[Any], seconds: float | None = None) -> Any:
+        headers = [(_HEADER.encode(), self.peer.token.encode())]
+        return flight.FlightCallOptions(timeout=seconds or self.seconds_for(request), headers=headers)
 
 
 def sign(value: Any, key: bytes) -> bytes:
@@ -105,19 +147,44 @@ def sign(value: Any, key: bytes) -> bytes:
 
 
 def verify(reply: bytes, key: bytes) -> Any:
-    data = memoryview(reply)[_SEAL_BYTES:]
-    if not hmac.compare_digest(reply[:_SEAL_BYTES], hmac.digest(key, data, "sha256")):
+    data = memoryview(reply)[_SIGNATURE_BYTES:]
+    if not hmac.compare_digest(reply[:_SIGNATURE_BYTES], hmac.digest(key, data, "sha256")):
         raise ConnectionError("The reply is not from a node of this run.")
     return pickle.loads(data)
 
 
-def to_batches(data: bytes) -> Iterator[pa.RecordBatch]:
-    whole = pa.py_buffer(data)
-    for start in range(0, max(len(data), 1), _BLOB_CHUNK):
-        piece = whole.slice(start, min(_BLOB_CHUNK, len(data) - start))
-        offsets = pa.array([0, piece.size], pa.int32()).buffers()[1]
-        yield pa.record_batch([pa.Array.from_buffers(pa.binary(), 1, [None, offsets, piece])], _BLOB)
+@contextmanager
+def _sending_failures() -> Iterator[None]:
+    try:
+        yield
+    except StreamfitError as error:
+        raise flight.FlightServerError(type(error).__name__, json.dumps(vars(Failure.of(error))).encode()) from None
 
 
-def to_bytes(batches: list[pa.RecordBatch]) -> bytes:
-    return b"".join(batch.column(0)[0].as_buffer() for batch in batches)
+@contextmanager
+def _raising_failures() -> Iterator[None]:
+    try:
+        yield
+    except flight.FlightServerError as error:
+        if not error.extra_info:
+            raise
+        raise Failure(**json.loads(error.extra_info)).error() from None
+
+
+def _as_batches(pieces: Pieces) -> Iterator[pa.RecordBatch]:
+    """Wraps the pieces without copying them. An empty batch marks the end, as a sender that fails just stops."""
+    for whole in map(pa.py_buffer, pieces):
+        for start in range(0, max(whole.size, 1), PIECE_BYTES):
+            piece = whole.slice(start, min(PIECE_BYTES, whole.size - start))
+            offsets = pa.py_buffer(struct.pack("=2i", 0, piece.size))
+            yield pa.RecordBatch.from_arrays([pa.Array.from_buffers(pa.binary(), 1, [None, offsets, piece])], ["bytes"])
+    yield pa.RecordBatch.from_arrays([pa.nulls(0, pa.binary())], ["bytes"])
+
+
+def _read_pieces(reader: Any) -> Iterator[memoryview]:
+    has_ended = False
+    for chunk in reader:
+        if not (has_ended := not chunk.data.num_rows):
+            yield memoryview(chunk.data.column(0)[0].as_buffer()).cast("B")
+    if not has_ended:
+        raise ConnectionError("The sender stopped before the last piece.")

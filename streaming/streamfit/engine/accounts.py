@@ -10,6 +10,7 @@ from typing import Any
 from streamfit.ingest.routing import Key, SplitReport
 from streamfit.observability.state import RejectedCause
 from streamfit.protocol.errors import Diverged, InputError
+from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import Batch
 from streamfit.store.manifest import Manifest, Rows
 from streamfit_connectors.records.contract import Cause
@@ -30,29 +31,30 @@ class Outcome:
     causes: Counter[str]
     rejects: list[dict[str, Any]]
     """A sample, as it is written to `rejects/`."""
-    report: Mapping[str, Any]
+    report: TrainingReport
 
     @classmethod
-    def of(cls, batch: Batch, seals: Mapping[Key, SplitReport], report: Mapping[str, Any] | None) -> Outcome:
+    def of(cls, batch: Batch, seals: Mapping[Key, SplitReport], report: TrainingReport | None) -> Outcome:
         splits = [batch.own_rejects, *seals.values()]
         causes: Counter[str] = Counter()
         for split in splits:
             causes.update(split.causes)
         # A whole file's reject is never left out of the sample, nor is a cause's first.
-        sample = sorted(
-            (each for split in splits for each in split.sample), key=lambda each: each["position"] is not None
-        )
-        kept = sum(each["position"] is None for each in sample) + _SAMPLE_PER_BATCH
-        firsts = {each["cause"]: index for index, each in reversed(list(enumerate(sample)))}
+        sample = sorted((each for split in splits for each in split.sample), key=lambda each: each.position is not None)
+        kept = sum(each.position is None for each in sample) + _SAMPLE_PER_BATCH
+        firsts = {each.cause: index for index, each in reversed(list(enumerate(sample)))}
         sample[kept:] = [sample[index] for index in sorted(firsts.values()) if index >= kept]
         rejects = [
             {
-                "origin": batch.origin(each["place"], each["position"], seals),
-                **{key: each[key] for key in ("cause", "reason", "record", "count")},
+                "origin": batch.origin(each.place, each.position, seals),
+                "cause": str(each.cause),
+                "reason": each.reason,
+                "record": each.record,
+                "count": each.count,
             }
             for each in sample
         ]
-        return cls(sum(split.rows for split in splits), causes, rejects, report or {})
+        return cls(sum(split.rows for split in splits), causes, rejects, report or TrainingReport())
 
     def by_cause(self) -> list[RejectedCause]:
         """Each cause with its first example, the commonest first."""
@@ -86,7 +88,7 @@ def _with_cause(rejects: Sequence[dict[str, Any]], causes: Sequence[Cause]) -> l
 
 def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fraction: float) -> Manifest:
     report = outcome.report
-    rows = Rows(trained=report.get("trained", 0), skipped=report.get("skipped", 0), rejected=outcome.causes.total())
+    rows = Rows(trained=report.trained, skipped=report.skipped, rejected=outcome.causes.total())
     if rows.trained + rows.skipped != outcome.rows:
         raise RuntimeError(f"{outcome.rows} rows were dealt, and the nodes account for {rows}.")
     return head.model_copy(
@@ -94,16 +96,16 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
             "kind": "batch",
             "position": batch.position.model_copy(update={"generation": head.position.generation}),
             "batches": head.batches + 1,
-            "steps": head.steps + report.get("steps", 0),
+            "steps": head.steps + report.steps,
             "rows": head.rows + rows,
             "batch_rows": rows,
             "causes": dict(Counter(head.causes) + outcome.causes),
             "lost_offsets": head.lost_offsets + batch.lost_offsets,
             "recent_skips": _recent_skips(head, report, max_skipped_fraction),
-            "scores": report.get("scores") or head.scores,
-            "recent_scores": report.get("recent") or head.recent_scores,
-            "overall_scores": report.get("overall") or head.overall_scores,
-            "metric_names": tuple(report.get("metric_names") or head.metric_names),
+            "scores": report.scores or head.scores,
+            "recent_scores": report.recent or head.recent_scores,
+            "overall_scores": report.overall or head.overall_scores,
+            "metric_names": report.metric_names or head.metric_names,
             "decoded_fields": batch.decoded_fields if outcome.rows else head.decoded_fields,
         }
     )
@@ -113,13 +115,13 @@ def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
     """Its record in `rejects/` outlives the commit, and tells which input to look at or to send again."""
     record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": outcome.rows}
     record["position"] = batch.position.model_dump()
-    return replace(outcome, report={"skipped": outcome.rows}, rejects=[record, *outcome.rejects])
+    return replace(outcome, report=TrainingReport(skipped=outcome.rows), rejects=[record, *outcome.rejects])
 
 
-def _recent_skips(head: Manifest, report: Mapping[str, Any], limit: float) -> tuple[float, float]:
+def _recent_skips(head: Manifest, report: TrainingReport, limit: float) -> tuple[float, float]:
     """The first few steps are judged as if there had been more, so that one bad row cannot stop a new job."""
-    new_drops = report.get("dropped_steps", 0)
-    new_steps = new_drops + report.get("steps", 0)
+    new_drops = report.dropped_steps
+    new_steps = new_drops + report.steps
     fading = 0.5 ** (new_steps / _SKIP_HALF_LIFE_STEPS)
     dropped, steps = head.recent_skips[0] * fading + new_drops, head.recent_skips[1] * fading + new_steps
     if new_drops and dropped > limit * max(steps, _SKIP_EVIDENCE_STEPS):

@@ -1,39 +1,51 @@
-"""Trains on a stage's splits in their order, while Spark is still reading the later ones."""
+"""Trains on a micro-batch's splits in their order, while Spark is still reading the later ones."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from streamfit.cluster.halt import Halted
 from streamfit.engine.workers import Workers
-from streamfit.ingest.routing import BatchRouting, Key, SplitReport
+from streamfit.ingest.routing import BatchRouting
+from streamfit.protocol.splits import Key, Place, SplitReport
+from streamfit.protocol.training import (
+    AwaitSplits,
+    CloseAttempt,
+    NewSplits,
+    SplitAssignment,
+    StepLoss,
+    Train,
+    TrainingReport,
+    TryXla,
+)
 
 _POLL_SECONDS = 0.5
 Purpose = Literal["train", "rehearse", "score", "count"]
 
 
 class TrainingCoordinator(threading.Thread):
-    """Has a thread of its own, as Spark's job must run on the thread that Spark gave the batch to."""
+    """Assigns each split to the nodes once it is reported and next in order. It runs beside Spark's job."""
 
-    def __init__(self, workers: Workers, table: BatchRouting, order: Iterator[Key], purpose: Purpose) -> None:
-        super().__init__(name="streamfit-rounds", daemon=True)
-        self.seals: dict[Key, SplitReport] = {}
-        self.report: dict[str, Any] | None = None
+    def __init__(self, workers: Workers, routing: BatchRouting, order: Iterator[Key], purpose: Purpose) -> None:
+        super().__init__(name="streamfit-coordinator", daemon=True)
+        self.splits: dict[Key, SplitReport] = {}
+        self.report: TrainingReport | None = None
         """None if the batch had no row to train."""
         self.failure: BaseException | None = None
-        self.staging_seconds = self.training_seconds = 0.0
+        self.loading_seconds = self.training_seconds = 0.0
         self._workers = workers
         self._cluster = workers.cluster
-        self._stage = table.stage
+        self._attempt_id = routing.attempt_id
         self._order = order
         self._next = next(order, None)
         self._purpose = purpose
-        self._granted: dict[Key, tuple[Key, int, int, int]] = {}
+        self._assigned: dict[Key, SplitAssignment] = {}
         self._begun = False
         self._abandoned = False
 
@@ -41,18 +53,16 @@ class TrainingCoordinator(threading.Thread):
         try:
             while not self._collect():
                 self._train(self._ready(), final=False)
-            rest = sorted((key for key in self.seals if key not in self._granted), key=_sortable)
+            rest = sorted((key for key in self.splits if key not in self._assigned), key=_sortable)
             self._train(rest, final=True)
         except BaseException as error:
             self.failure = error
 
     def finish(self) -> None:
-        """Called when every task has succeeded, so every seal has reached the chief."""
+        """Called when every task has succeeded, so every report has reached the chief."""
         if not self.failure:
             try:
-                self._cluster.poll(
-                    self._cluster.chief, "close", {"stage": self._stage}, lambda _: True, "stall_timeout"
-                )
+                self._cluster.ask(self._cluster.chief, CloseAttempt(self._attempt_id))
             except BaseException:
                 self.abandon()
                 raise
@@ -64,63 +74,64 @@ class TrainingCoordinator(threading.Thread):
         self._abandoned = True
 
     def train_all(self, check_every_step: bool = False) -> None:
-        """After `finish`. The rows are still staged, so Spark need not read them again."""
-        grants = list(self._granted.values())
-        self._begin_training(grants, check_every_step)
-        self.report = self._command(grants, final=True)
+        """After `finish`. The rows are still buffered, so Spark need not read them again."""
+        assignments = list(self._assigned.values())
+        self._begin_training(assignments, check_every_step)
+        self.report = self._command(assignments, final=True)
 
     def _collect(self) -> bool:
-        """Waits for new seals, and says whether there will be no more."""
-        request = {"stage": self._stage, "known": len(self.seals), "wait": _POLL_SECONDS}
+        """Waits for new reports, and says whether there will be no more."""
 
-        def news(reply: dict[str, Any]) -> bool:
+        def has_news(reply: NewSplits) -> bool:
             if self._abandoned:
                 raise Halted
-            return bool(reply["seals"] or reply["closed"])
+            return bool(reply.splits or reply.is_closed)
 
-        reply = self._cluster.poll(self._cluster.chief, "sealed", request, news, "stall_timeout")
-        for record in reply["seals"]:
-            key = tuple(record["key"])
-            self.seals[key] = SplitReport(**record | {"key": key})
-        return bool(reply["closed"])
+        request = AwaitSplits(self._attempt_id, len(self.splits), _POLL_SECONDS)
+        reply = self._cluster.ask(self._cluster.chief, request, has_news)
+        self.splits |= {split.key: split for split in reply.splits}
+        return reply.is_closed
 
     def _ready(self) -> list[Key]:
         ready = []
-        while self._next is not None and self._next in self.seals:
+        while self._next is not None and self._next in self.splits:
             ready.append(self._next)
             self._next = next(self._order, None)
         return ready
 
     def _train(self, keys: list[Key], final: bool) -> None:
-        seals = [self.seals[key] for key in keys if self.seals[key].rows]
-        grants = [(seal.key, seal.attempt, seal.rows, seal.rotation) for seal in seals]
-        self._granted |= {grant[0]: grant for grant in grants}
-        if self._purpose == "count" or not (grants or (final and self._begun)):
+        reports = [self.splits[key] for key in keys if self.splits[key].rows]
+        assignments = [SplitAssignment(each.key, each.attempt, each.rows, each.rotation) for each in reports]
+        self._assigned |= {each.key: each for each in assignments}
+        if self._purpose == "count" or not (assignments or (final and self._begun)):
             return
         if not self._begun and self._purpose != "train":
-            self._workers.begin_scoring(rehearsal=self._purpose == "rehearse")
+            self._workers.begin_scoring(in_training_mode=self._purpose == "rehearse")
         elif not self._begun:
-            self._begin_training(grants, check_every_step=False)
+            self._begin_training(assignments, check_every_step=False)
         self._begun = True
-        self.report = self._command(grants, final)
+        self.report = self._command(assignments, final)
 
-    def _command(self, grants: list[Any], final: bool) -> Any:
+    def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> TrainingReport | None:
         started = time.monotonic()
-        reports = self._cluster.everywhere("train", grants=grants, final=final)
+        reports = self._cluster.everywhere(Train(assignments, final))
         self.training_seconds += time.monotonic() - started
-        return reports[0] and reports[0] | {
-            "step_losses": np.sum([each["step_losses"] for each in reports], 0).tolist()
-        }
+        return combined([each for each in reports if each]) if final else None
 
-    def _begin_training(self, grants: list[Any], check_every_step: bool) -> None:
+    def _begin_training(self, assignments: Sequence[SplitAssignment], check_every_step: bool) -> None:
         workers = self._workers
         if workers.xla is None and workers.model:
-            _, _, _, rotation = grants[0]  # the node with this rank has the split's first row
-            faster = self._cluster.command(self._cluster.nodes[rotation], "try_xla", grant=grants[0])
+            faster = self._cluster.command(self._cluster.nodes[assignments[0].rotation], TryXla(assignments[0]))
             workers.model = workers.model.model_copy(update={"xla": faster})
         workers.begin(check_every_step)
 
 
-def _sortable(key: Key) -> list[tuple[bool, Any]]:
+def combined(reports: Sequence[TrainingReport]) -> TrainingReport:
+    """The chief's report, with each step's loss summed over the nodes."""
+    losses = np.sum([each.step_losses for each in reports], 0).tolist()
+    return replace(reports[0], step_losses=[StepLoss(*step) for step in losses])
+
+
+def _sortable(key: Key) -> list[tuple[bool, Place]]:
     """An outer join in a transform leaves some rows without an origin, so keys may mix numbers and text."""
     return [(isinstance(each, str), each) for each in key]

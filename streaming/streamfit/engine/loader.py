@@ -39,15 +39,15 @@ class BatchLoader:
             with cancellable(self._context, "examine the batch", self._halt.forced.is_set):
                 batch.revise(self._settings.cluster.stall_timeout)
             rounds = self._read(batch, columns, purpose)
-        rounds.staging_seconds = time.monotonic() - started
+        rounds.loading_seconds = time.monotonic() - started
         rounds.finish()
-        batch.require_complete(rounds.seals)
-        if columns is None and any(seal.rows for seal in rounds.seals.values()):
+        batch.require_complete(rounds.splits)
+        if columns is None and any(seal.rows for seal in rounds.splits.values()):
             raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
         return rounds
 
     def _read(self, batch: Batch, columns: tuple[Column, ...] | None, purpose: Purpose) -> TrainingCoordinator:
-        table = self._workers.open_stage(
+        table = self._workers.open_attempt(
             columns or tuple(Column(name, "string") for name in self._settings.model.labels)
         )
         rounds = TrainingCoordinator(self._workers, table, batch.order(), purpose if columns else "count")

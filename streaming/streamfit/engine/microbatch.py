@@ -83,7 +83,7 @@ class MicroBatches:
                 self._stop_nodes()  # `heal` or the next batch starts them again
                 raise
             self._workers.mark_state_stale()
-            return head, self._writer.store.parts(head), Outcome.of(batch, rounds.seals, rounds.report)
+            return head, self._writer.store.parts(head), Outcome.of(batch, rounds.splits, rounds.report)
 
     def _can_train(self) -> bool:
         return self._nodes_are_ready and self._storage_works and self._workers.live >= self._settings.cluster.workers
@@ -121,12 +121,12 @@ class MicroBatches:
             verdict = spikes.judge(head.loss_level, rounds.report, self._settings.model)
             if not verdict.holds:
                 self._finish_training(rounds, head)
-        outcome = Outcome.of(batch, rounds.seals, rounds.report)
+        outcome = Outcome.of(batch, rounds.splits, rounds.report)
         if not head.model:
             accounts.fail_if_all_rejected(outcome)
         if not (outcome.rows or outcome.causes or offer.commits_when_empty):
             return
-        splits, in_order = reject_limit.splits_of(batch, rounds.seals)
+        splits, in_order = reject_limit.splits_of(batch, rounds.splits)
         recent = reject_limit.admit(head, outcome, splits, in_order, self._settings.model.max_reject_fraction)
         committing = time.monotonic()
         manifest = self._commit(head, batch, outcome, verdict, recent)
@@ -134,24 +134,24 @@ class MicroBatches:
         self._watch_fills(rounds, manifest)
         if manifest.batch_rows.read:
             self._state.last_data = ended
-        phases = {"stage": rounds.staging_seconds, "train": rounds.training_seconds, "commit": ended - committing}
+        phases = {"stage": rounds.loading_seconds, "train": rounds.training_seconds, "commit": ended - committing}
         first_reject = next(iter(outcome.rejects), None)
         self._state.batch_done(BatchDone(manifest, ended - started, phases, first_reject, outcome.by_cause()))
 
     def _watch_fills(self, rounds: TrainingCoordinator, manifest: Manifest) -> None:
         columns = self._workers.signature.columns if self._workers.signature else ()
-        supplied = {name for seal in rounds.seals.values() for name in seal.supplied}
-        if warning := self._fills.observe(columns, supplied, sum(seal.rows for seal in rounds.seals.values())):
+        supplied = {name for seal in rounds.splits.values() for name in seal.supplied}
+        if warning := self._fills.observe(columns, supplied, sum(seal.rows for seal in rounds.splits.values())):
             log.warning("Batch %d: %s", manifest.batches, warning)
 
     def _finish_training(self, rounds: TrainingCoordinator, head: Manifest) -> None:
         if rounds.report and self._settings.model.spike_factor:  # so far it has only been scored
             rounds.train_all()
-        if rounds.report and not rounds.report["finite"]:
+        if rounds.report and not rounds.report.finite:
             log.warning("A step overflowed the model or its optimizer. Training the batch again without it.")
             self._workers.restore(head)
             rounds.train_all(check_every_step=True)
-        if rounds.report and not rounds.report["finite"]:
+        if rounds.report and not rounds.report.finite:
             raise Diverged("The model's state is not finite, even with every step checked. Nothing was committed.")
 
     def _commit(
@@ -161,11 +161,9 @@ class MicroBatches:
         if verdict.holds:
             outcome = accounts.held_back(outcome, batch, verdict.reason)
         manifest = accounts.successor(head, batch, outcome, settings.max_skipped_fraction)
-        losses = outcome.report.get("step_losses", ())
+        losses = outcome.report.step_losses
         drifted, notice = drift.observe(head, losses, settings.drift_threshold)
-        compared, warning = baseline.observe(
-            head.baseline, losses, outcome.report.get("baseline"), settings.score_window
-        )
+        compared, warning = baseline.observe(head.baseline, losses, outcome.report.baseline, settings.score_window)
         watched = {"loss_level": verdict.level, "held_batches": head.held_batches + verdict.holds, "drift": drifted}
         manifest = manifest.model_copy(update=watched | {"baseline": compared, "recent_rejects": recent_rejects})
         parts = self._workers.save(next_delta(head.parts)) if outcome.rows and not verdict.holds else None

@@ -128,9 +128,9 @@ class Publisher:
             raise InputError(f"No record of the `holdout` {self._own.holdout} can be used.{why}")
         if rejected := outcome.causes.total():
             log.warning("%d records of the `holdout` are unusable, such as %s.", rejected, outcome.rejects[0]["origin"])
-        overflow = "its loss on the `holdout` is not finite" if outcome.report["skipped"] else ""
+        overflow = "its loss on the `holdout` is not finite" if outcome.report.skipped else ""
         report = outcome.report
-        return _Candidate(head, parts, report.get("scores", {}), report.get("metric_names", ()), overflow)
+        return _Candidate(head, parts, report.scores, report.metric_names, overflow)
 
 
 def publish_restored(

@@ -90,7 +90,7 @@ class Takeover:
         def score(batch: Batch, start: Manifest) -> None:
             rounds = BatchLoader(spark.sparkContext, settings, workers, self._halt).stage(batch, start, "rehearse")
             workers.mark_state_stale()
-            accounts.fail_if_all_rejected(accounts.Outcome.of(batch, rounds.seals, rounds.report))
+            accounts.fail_if_all_rejected(accounts.Outcome.of(batch, rounds.splits, rounds.report))
 
         try:
             if attached.stream is None:

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import logging
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from streamfit.cluster.halt import Halt
 from streamfit.cluster.nodes import Cluster, Node
-from streamfit.cluster.transport import host_and_port, to_batches
+from streamfit.cluster.transport import host_and_port
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.messages import PutBlob, TakeBlob
 from streamfit.protocol.schema import Fields, Signature
+from streamfit.protocol.training import Begin, BeginScoring, Bind, FindFreePort, Load, OpenAttempt, Save, WarmStart
 from streamfit.store.fingerprint import differences, require_same_model
 from streamfit.store.manifest import Manifest, ModelRecord, Part
 from streamfit.store.reader import Store
+from streamfit.worker.training import Start
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 from streamfit_connectors.records.contract import Column
 
@@ -25,10 +28,12 @@ if TYPE_CHECKING:
     from pyspark import SparkContext
 
 log = logging.getLogger("streamfit")
-_PROGRAM = "streamfit.worker.training:Training"
+_PROGRAM = "streamfit.worker.keras_training:KerasTraining"
 
 
 class Workers:
+    """The training nodes, and what the driver knows of the state that they hold."""
+
     def __init__(self, context: SparkContext, builder: Code, settings: Settings, store: Store, halt: Halt) -> None:
         self._context = context
         self._builder = builder
@@ -77,24 +82,24 @@ class Workers:
         if self.model is None or self.model.fields != fields:
             self._bind(fields)
             if self._warm_start is not None:
-                self._send(self.cluster.chief, "warm_start", self._warm_start)
-                self.cluster.command(self.cluster.chief, "warm_start")
+                self.cluster.upload(self.cluster.chief, PutBlob("warm_start"), [self._warm_start])
+                self.cluster.command(self.cluster.chief, WarmStart("warm_start"))
             self._initial = self.save()  # the chief's, in case the builder drew numbers of its own
             self._load(self._initial)
             self._holding = {}
 
-    def open_stage(self, columns: tuple[Column, ...]) -> BatchRouting:
-        stage = uuid.uuid4().hex
-        self.cluster.everywhere("open", stage=stage)
+    def open_attempt(self, columns: tuple[Column, ...]) -> BatchRouting:
+        attempt_id = uuid.uuid4().hex
+        self.cluster.everywhere(OpenAttempt(attempt_id))
         nodes = tuple(node.program.peer for node in self.cluster.nodes)
-        return BatchRouting(stage, nodes, columns, self._settings.cluster.stall_timeout)
+        return BatchRouting(attempt_id, nodes, columns, self._settings.cluster.stall_timeout)
 
     def begin(self, check_every_step: bool) -> None:
         self._holding = None
-        self.cluster.everywhere("begin", xla=bool(self.xla), check_every_step=check_every_step)
+        self.cluster.everywhere(Begin(bool(self.xla), check_every_step))
 
-    def begin_scoring(self, rehearsal: bool) -> None:
-        self.cluster.everywhere("begin_scoring", rehearsal=rehearsal)
+    def begin_scoring(self, in_training_mode: bool) -> None:
+        self.cluster.everywhere(BeginScoring(in_training_mode))
 
     def mark_state_stale(self) -> None:
         """After scoring alone, in case the model changes itself even then."""
@@ -108,14 +113,17 @@ class Workers:
             return model.xla is True
         return self.model.xla if self.model else None
 
+    def snapshot(self, delta: int | None = None) -> Callable[[], dict[str, bytes]]:
+        """Has the chief copy its state, or with a number perhaps only the last batch's changes, as that delta.
+
+        Returns a function that fetches the copy. It may be called once, on any thread, while training goes on.
+        """
+        cluster, prefix = self.cluster, uuid.uuid4().hex
+        names = cluster.command(cluster.chief, Save(prefix, delta))
+        return lambda: {name: b"".join(cluster.download(cluster.chief, TakeBlob(prefix + name))) for name in names}
+
     def save(self, delta: int | None = None) -> dict[str, bytes]:
-        """With a number, the chief may give the last batch's changes as that delta."""
-        chief = self.cluster.chief
-
-        def take(name: str) -> bytes:
-            return self.cluster.transfer(chief, lambda client, timeout: client.get("take_blob", timeout, name=name))
-
-        return {name: take(name) for name in self.cluster.command(chief, "save", delta=delta)}
+        return self.snapshot(delta)()
 
     def committed(self, manifest: Manifest) -> None:
         self._holding = manifest.parts
@@ -135,23 +143,22 @@ class Workers:
 
     def _start(self) -> None:
         cluster = self._cluster = Cluster.launch(self._context, _PROGRAM, self._settings.cluster, self._halt)
-        ports = cluster.everywhere("free_port")
+        ports = cluster.everywhere(FindFreePort())
         addresses = [host_and_port(node.host, port) for node, port in zip(cluster.nodes, ports, strict=True)]
-        arguments = {"addresses": addresses, "builder": self._builder, "settings": self._settings}
-        cluster.each(lambda node: cluster.command(node, "start", rank=node.rank, **arguments))
+        cluster.each(lambda node: cluster.command(node, Start(node.rank, addresses, self._builder, self._settings)))
         for node in cluster.nodes:
             log.debug("Started %s, pid %d, GPUs %s", node, node.pid, ",".join(node.gpus) or "none")
 
     def _bind(self, fields: Fields) -> None:
         self.model = self._holding = None
-        first, *others = self.cluster.everywhere("bind", fields=fields)
+        first, *others = self.cluster.everywhere(Bind(fields))
         for other in others:
-            if listed := differences(first["fingerprint"], other["fingerprint"]):
+            if listed := differences(first.fingerprint, other.fingerprint):
                 raise ConfigError(f"The builder gives one node another model than the next:{listed}")
-        self.signature = Signature.from_json(first["signature"])
+        self.signature = first.signature
         if warning := self.signature.warning:
             log.warning("%s", warning)
-        self.model = ModelRecord(fields=fields, fingerprint=first["fingerprint"])
+        self.model = ModelRecord(fields=fields, fingerprint=first.fingerprint)
 
     def _read_warm_start(self) -> bytes | None:
         """The driver reads it, as the executors may not see the file."""
@@ -163,14 +170,10 @@ class Workers:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
             raise ConfigError(f"The `warm_start` file {location} cannot be read: {error}") from None
 
-    def _send(self, node: Node, name: str, blob: bytes) -> None:
-        batches = list(to_batches(blob))
-        self.cluster.transfer(node, lambda client, timeout: client.put("put_blob", timeout, batches, name=name))
-
     def _load(self, parts: Mapping[str, bytes]) -> None:
         def load(node: Node) -> None:
             for name, blob in parts.items():
-                self._send(node, name, blob)
-            self.cluster.command(node, "load", parts=list(parts))
+                self.cluster.upload(node, PutBlob(name), [blob])
+            self.cluster.command(node, Load(list(parts)))
 
         self.cluster.each(load)

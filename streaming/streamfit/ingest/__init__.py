@@ -1,1 +1,1 @@
-"""What runs inside Spark's tasks: starting nodes, and decoding and dealing out rows."""
+"""What runs inside Spark's tasks: decoding rows, and routing them to the nodes."""

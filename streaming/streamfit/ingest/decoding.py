@@ -10,14 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.ingest.frames import ORIGIN
-from streamfit.ingest.routing import BatchRouting, RowSender, SplitReport
+from streamfit.ingest.routing import BatchRouting, RowSender
+from streamfit.protocol.splits import Place, SplitReport
 from streamfit_connectors.records.contract import Cause, Column, Decoded, Reject
 from streamfit_connectors.records.rejects import excerpt
 
 DECODED = "decoded"
 """Ends the key of a split that only accounts for the decoder's rejects, as its rows went to a transform."""
-Place = int | str
-"""Names a split."""
 Origin = tuple[Place, int]
 """A split, and a record's position in it."""
 Reader = Callable[[Sequence[Column]], Iterable[Decoded]]
@@ -30,7 +29,7 @@ _SPARK_TYPES |= {"int32": "int", "int16": "short", "int8": "byte"}
 class DecodeReport:
     """What decoding one split showed."""
 
-    seal: SplitReport
+    split: SplitReport
     found: set[Column] = field(default_factory=set)
     """As `Decoded.found`."""
     rows: int = 0
@@ -56,7 +55,7 @@ class DecodeRequest:
     """Records that fit any of these are in another frame."""
     excluded: Mapping[Origin, str] = field(default_factory=dict)
     """Records on which the transform raises, with the error."""
-    table: BatchRouting | None = None
+    routing: BatchRouting | None = None
     """Where rejects are accounted for."""
     mailbox: Mailbox | None = None
 
@@ -81,11 +80,11 @@ class SplitDecoder:
 
     def __init__(self, request: DecodeRequest, sender: RowSender, place: Place) -> None:
         self._request = request
-        self._dealer = sender
+        self._sender = sender
         self._place = place
         self._excluded = {position: why for (where, position), why in request.excluded.items() if where == place}
-        self.seal = sender.open((place, DECODED))
-        self._report = DecodeReport(self.seal)
+        self.split = sender.open((place, DECODED))
+        self._report = DecodeReport(self.split)
         self.accepted = np.empty(0, np.int64)
         """The positions in the last run that were not rejected."""
 
@@ -96,7 +95,7 @@ class SplitDecoder:
         left_out = np.concatenate([np.array(list(self._excluded), np.int64), *elsewhere])
         for run in read(_typed(request.columns)):
             self._note(run)
-            self.seal.account(replace(run, rejects=[*run.rejects, *self._failed(run)]), self._place)
+            self.split.account(replace(run, rejects=[*run.rejects, *self._failed(run)]), self._place)
             self.accepted = run.positions[~np.isin(run.positions, list(self._excluded))]
             kept = ~np.isin(run.positions, left_out)
             if kept.any():
@@ -108,7 +107,7 @@ class SplitDecoder:
                 yield rows if kept.all() else rows.filter(kept)
 
     def finish(self) -> None:
-        self._dealer.seal(self.seal)
+        self._sender.report(self.split)
         if mailbox := self._request.mailbox:
             mailbox.accumulator.add({mailbox.name: {self._place: self._report}})
 

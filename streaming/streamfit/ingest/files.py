@@ -133,21 +133,21 @@ def _prepend(file: IO[bytes], start: bytes) -> None:
     file.write(start)
 
 
-def deal_files(opener: Opener, decoder: Format, table: BatchRouting, items: Iterator[Any]) -> None:
-    with table.sender() as sender:
+def send_files(opener: Opener, decoder: Format, routing: BatchRouting, items: Iterator[Any]) -> None:
+    with routing.sender() as sender:
         for split, file in opener(items):
-            seal = sender.open((split.number,))
-            for run in split.read(decoder, file, table.columns):
-                seal.account(run, split.number)
+            report = sender.open((split.number,))
+            for run in split.read(decoder, file, routing.columns):
+                report.account(run, split.number)
                 if run.rows.num_rows:
-                    sender.send(seal, run.rows)
-            sender.seal(seal)
+                    sender.send(report, run.rows)
+            sender.report(report)
 
 
 def for_transform(
     opener: Opener, decoder: Format, request: DecodeRequest, items: Iterator[Any]
 ) -> Iterator[pa.RecordBatch]:
-    with sender_of(request.table) as sender:
+    with sender_of(request.routing) as sender:
         for split, file in opener(items):
             rows = SplitDecoder(request, sender, split.number)
             yield from rows.rows(partial(split.read, decoder, file))

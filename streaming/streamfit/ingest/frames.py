@@ -1,4 +1,4 @@
-"""Checks and deals rows that Spark holds as typed columns."""
+"""Checks and sends rows that Spark holds as typed columns."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from streamfit.ingest.routing import BatchRouting, Key, SplitReport
+from streamfit.ingest.routing import BatchRouting
+from streamfit.protocol.splits import Key, SparkPartition, SplitReport
 from streamfit_connectors.records.conform import conform
 
 ORIGIN = "_origin"
@@ -23,11 +24,11 @@ def partition_number() -> int:
     return task.partitionId() if task else 0
 
 
-def deal_frame(batches: Iterable[pa.RecordBatch], table: BatchRouting, job: int = 0) -> None:
+def send_frame(batches: Iterable[pa.RecordBatch], routing: BatchRouting, job: int = 0) -> None:
     """Rows with an origin are ordered by it, and others by partition."""
     partition = partition_number()
     splits: dict[Key, SplitReport] = {}
-    with table.sender() as sender:
+    with routing.sender() as sender:
         for batch in batches:
             for place, positions, rows in _by_origin(batch):
                 # A shuffle may spread one place over several partitions, and each part must count.
@@ -36,13 +37,13 @@ def deal_frame(batches: Iterable[pa.RecordBatch], table: BatchRouting, job: int 
                 are_offsets = isinstance(place, str) and positions is not None
                 if positions is None:
                     positions = np.arange(rows.num_rows) + split.consumed
-                checked = conform(rows, table.columns, positions=positions)
+                checked = conform(rows, routing.columns, positions=positions)
                 if are_offsets:
                     split.cover(positions)
                     split.extend_tail(checked.positions, positions[~np.isin(positions, checked.positions)])
-                split.account(checked, {"partition": partition} if place is None else place)
+                split.account(checked, SparkPartition(partition) if place is None else place)
                 sender.send(split, checked.rows)
-        sender.seal(*splits.values() or [sender.open((job, partition))])
+        sender.report(*splits.values() or [sender.open((job, partition))])
 
 
 def _by_origin(batch: pa.RecordBatch) -> Iterator[tuple[Any, np.ndarray | None, pa.RecordBatch]]:

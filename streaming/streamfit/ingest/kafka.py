@@ -24,34 +24,35 @@ def place_of(topic: str, partition: int) -> str:
     return f"{topic} {partition:06}"
 
 
-def deal_messages(decoder: Format, table: BatchRouting, batches: Iterable[pa.RecordBatch]) -> None:
-    with table.sender() as sender:
+def send_messages(decoder: Format, routing: BatchRouting, batches: Iterable[pa.RecordBatch]) -> None:
+    with routing.sender() as sender:
         for place, own in _by_partition(batches):
-            seal = sender.open((place,))
+            split = sender.open((place,))
             for batch in own:
-                seal.cover(batch.column("offset").to_numpy())
-                (run,) = _read(decoder, batch, table.columns)
-                seal.account(run, place)
-                seal.extend_tail(run.positions, _rejected(batch, run.positions))
+                split.cover(batch.column("offset").to_numpy())
+                (run,) = _read(decoder, batch, routing.columns)
+                split.account(run, place)
+                split.extend_tail(run.positions, _rejected(batch, run.positions))
                 if run.rows.num_rows:
-                    sender.send(seal, run.rows)
-            sender.seal(seal)
+                    sender.send(split, run.rows)
+            sender.report(split)
 
 
 def for_transform(
     decoder: Format, request: DecodeRequest, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    with sender_of(request.table) as sender:
+    with sender_of(request.routing) as sender:
         for place, own in _by_partition(batches):
-            split = SplitDecoder(request, sender, place)
+            decoding = SplitDecoder(request, sender, place)
             for batch in own:
-                split.seal.cover(offsets := batch.column("offset").to_numpy())
-                for rows in split.rows(partial(_read, decoder, batch)):
+                decoding.split.cover(offsets := batch.column("offset").to_numpy())
+                for rows in decoding.rows(partial(_read, decoder, batch)):
                     indexes = np.searchsorted(offsets, rows.column(ORIGIN).field("position").to_numpy())
                     of_message = batch.select(list(MESSAGE_COLUMNS)).take(indexes)
                     yield pa.record_batch(rows.columns + of_message.columns, [*rows.schema.names, *MESSAGE_COLUMNS])
-                split.seal.extend_tail(offsets[:0], _rejected(batch, split.accepted))  # the transform's rows come later
-            split.finish()
+                # The transform's rows come later.
+                decoding.split.extend_tail(offsets[:0], _rejected(batch, decoding.accepted))
+            decoding.finish()
 
 
 def infer(decoder: Format, batches: Iterable[pa.RecordBatch]) -> list[Column]:

@@ -1,4 +1,4 @@
-"""Checks and deals the Python objects of a DStream's RDD."""
+"""Checks and sends the Python objects of a DStream's RDD."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from streamfit.ingest.frames import partition_number
 from streamfit.ingest.routing import BatchRouting
+from streamfit.protocol.splits import SparkPartition
 from streamfit_connectors.records.conform import conform_objects, infer_objects
 from streamfit_connectors.records.contract import Column, Format
 
@@ -22,21 +23,21 @@ def infer(elements: Sequence[Any], decoder: Format) -> list[Column]:
     return infer_objects([each for each in _records(elements) if isinstance(each, dict)])
 
 
-def deal_objects(elements: Iterable[Any], decoder: Format, table: BatchRouting) -> None:
+def send_objects(elements: Iterable[Any], decoder: Format, routing: BatchRouting) -> None:
     """Dictionaries and Rows are records already; text and bytes are decoded."""
     partition = partition_number()
     remaining = iter(elements)
-    with table.sender() as sender:
+    with routing.sender() as sender:
         split = sender.open((0, partition))
         while run := list(itertools.islice(remaining, _RUN)):
             texts = _texts(run)
             if texts is None:
-                decoded = conform_objects(_records(run), table.columns)
+                decoded = conform_objects(_records(run), routing.columns)
             else:
-                decoded = decoder.read_values(texts, table.columns)
-            split.account(decoded, {"partition": partition}, range(split.consumed, split.consumed + len(run)))
+                decoded = decoder.read_values(texts, routing.columns)
+            split.account(decoded, SparkPartition(partition), range(split.consumed, split.consumed + len(run)))
             sender.send(split, decoded.rows)
-        sender.seal(split)
+        sender.report(split)
 
 
 def _texts(elements: Sequence[Any]) -> pa.Array | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,7 @@ from streamfit.learning.packing import column_specs
 from streamfit.learning.scores import Scores
 from streamfit.learning.tables import find_tables
 from streamfit.protocol.schema import Signature
+from streamfit.protocol.training import BaselineLoss, StepLoss, TrainingReport
 from streamfit.store.deltas import delta_name
 
 _TRIAL_SECONDS = 0.15
@@ -100,21 +102,22 @@ class Learner:
             losses[:, 0] *= self._settings.batch_size / np.maximum(covered, 1)
         self._losses.append(np.where(np.isfinite(losses).all(axis=1, keepdims=True), losses, 0))
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> TrainingReport:
         """Every node gives the same, but for `step_losses`, which the driver adds up, and `baseline`."""
         (tally, *sums), finite = self._loop.finish() if self._learns else (self._loop.summed_scores(), True)
         trained, skipped, dropped_steps = map(int, tally.numpy())
         scores = self._scores.add(sums, trained) if self._learns else {"scores": self._scores.of(sums)}
-        return {
-            "trained": trained,
-            "skipped": skipped,
-            "dropped_steps": dropped_steps,
-            "finite": bool(finite),
-            "baseline": self._baseline.finish() if self._learns else None,
-            "metric_names": self._scores.names,
-            "step_losses": [step for run in self._losses for step in run.tolist()],
-            **(scores if trained else {}),
-        }
+        baseline = self._baseline.finish() if self._learns else None
+        report = TrainingReport(
+            trained=trained,
+            skipped=skipped,
+            dropped_steps=dropped_steps,
+            finite=bool(finite),
+            baseline=BaselineLoss(*baseline) if baseline else None,
+            metric_names=tuple(self._scores.names),
+            step_losses=[StepLoss(*step) for run in self._losses for step in run.tolist()],
+        )
+        return replace(report, **scores) if trained else report  # type: ignore[arg-type]
 
     def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool:
         """Times both ways on one minibatch, with no other node, and puts the state back."""

@@ -10,6 +10,7 @@ from typing import Any
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.schema import Fields
+from streamfit.protocol.splits import SparkPartition, WholeFile
 from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.records.contract import Column
 
@@ -56,9 +57,9 @@ class Batch:
         return self.position.spelled()
 
     def origin(self, place: Any, position: int | None, seals: Mapping[Key, SplitReport]) -> str:
-        where = place
-        if isinstance(place, dict):
-            where = place.get("file") or f"batch {self.position.batch}, partition {place['partition']}"
+        where = place.uri if isinstance(place, WholeFile) else place
+        if isinstance(place, SparkPartition):
+            where = f"batch {self.position.batch}, partition {place.number}"
         return str(where) if position is None else f"{where}, row {position + 1}"
 
 

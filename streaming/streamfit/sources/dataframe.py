@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from streamfit.config.sources import DirectorySource, KafkaSource
 from streamfit.ingest.frames import ORIGIN
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.splits import WholeFile
 from streamfit.sources.batch import Batch
 from streamfit.sources.files.batch import LOST
 from streamfit.sources.files.directory import gauge_of, guard_of, logged_files, relative_name
@@ -75,7 +76,7 @@ def _from_files(stream: DataFrame, path: str, options: Any, log: QueryLog, deter
         batch = FrameBatch(position, frame, _name_block)
         for name, uri in names.items():
             if folder.info(name) is None:
-                batch.own_rejects.reject(LOST, {"file": uri})
+                batch.own_rejects.reject(LOST, WholeFile(uri))
         return batch
 
     marked = _with_origin(stream, _FILE_PLACE, "cast(null as long)")

@@ -77,7 +77,7 @@ class DecodedBatch(Batch):
         return []
 
     def name_record(self, origin: Origin, reports: Mapping[Place, DecodeReport]) -> str:
-        return self.origin(*origin, {(place, DECODED): report.seal for place, report in reports.items()})
+        return self.origin(*origin, {(place, DECODED): report.split for place, report in reports.items()})
 
     def fields(self, labels: Sequence[str], timeout: float, extended: bool = False) -> list[Column]:
         if not self._decoding.transform:

@@ -232,4 +232,4 @@ class ObjectBatch(Batch):
         return next(filter(None, samples.collect()), [])
 
     def stage(self, table: BatchRouting) -> None:
-        self._rdd.foreachPartition(partial(objects.deal_objects, decoder=self._decoder, table=table))
+        self._rdd.foreachPartition(partial(objects.send_objects, decoder=self._decoder, routing=table))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from streamfit.ingest.frames import ORIGIN, deal_frame, quoted
+from streamfit.ingest.frames import ORIGIN, quoted, send_frame
 from streamfit.ingest.routing import BatchRouting, Key
 from streamfit.protocol.schema import from_fields, to_fields
 from streamfit.sources.batch import Batch
@@ -76,7 +76,7 @@ def select_columns(frame: DataFrame, columns: Sequence[Column]) -> DataFrame:
 
 def stage_frame(frame: DataFrame, table: BatchRouting, job: int = 0) -> None:
     chosen = arrow_ready(select_columns(frame, table.columns))
-    for_each_partition(chosen, lambda batches: deal_frame(batches, table, job))
+    for_each_partition(chosen, lambda batches: send_frame(batches, table, job))
 
 
 def arrow_ready(frame: DataFrame) -> DataFrame:

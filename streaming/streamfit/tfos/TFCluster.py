@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from streamfit.protocol.errors import ClusterError, ConfigError
 from streamfit.tfos.driver.feeds import Feeds
 from streamfit.tfos.driver.metrics import FeedMetrics, metrics_settings
 from streamfit.tfos.driver.nodes import Nodes
-from streamfit.tfos.node.program import Role
+from streamfit.tfos.messages import Role
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -28,6 +29,8 @@ _RETURN_SECONDS = 600
 
 
 class InputMode:
+    """Where the function gets its data."""
+
     TENSORFLOW = 0
     """The function reads its own data."""
     SPARK = 1
@@ -39,7 +42,7 @@ class _Unset(int):
 
 
 class TFCluster:
-    """`run` makes one."""
+    """A running cluster, which `run` makes."""
 
     def __init__(self, sc: SparkContext, nodes: Nodes, metrics: FeedMetrics, input_mode: int) -> None:
         self._nodes = nodes
@@ -53,10 +56,10 @@ class TFCluster:
         self.defaultFS = nodes.default_fs
         self.working_dir = str(Path.cwd())
         self.num_executors = len(nodes.members)
-        self.server = nodes.desk
+        self.server = nodes.server
         self.metrics_url = metrics.url
         self.cluster_id = secrets.randbits(64)
-        self.cluster_info = nodes.desk.cluster_info
+        self.cluster_info = [asdict(member.info) for member in nodes.members]
         template: dict[str, list[int]] = {}
         for member in nodes.members:
             template.setdefault(member.role.job_name, []).append(member.role.executor_id)
@@ -66,7 +69,7 @@ class TFCluster:
             "num_executors": self.num_executors,
             "default_fs": self.defaultFS,
             "working_dir": self.working_dir,
-            "server_addr": nodes.desk.address,
+            "server_addr": nodes.server.address,
         }
 
     def train(
@@ -78,7 +81,7 @@ class TFCluster:
         *,
         checkpoint: str | None = None,
     ) -> Any:
-        """Deals rows evenly to the workers. `feed_timeout` is how long they may leave rows unread.
+        """Sends rows evenly to the workers. `feed_timeout` is how long they may leave rows unread.
 
         An RDD is fed `num_epochs` times, where 0 means 10, and the call returns when it has been read. A DStream or a
         streaming DataFrame is fed until `shutdown`. For the second, Spark keeps its place under `checkpoint`, and the
@@ -124,7 +127,7 @@ class TFCluster:
                     left, setting = max(grace_secs, _RETURN_SECONDS), "grace_secs"
             nodes.await_return(nodes.workers, left, setting)
             evaluators = [each for each in nodes.members if each.role.job_name == "evaluator"]
-            nodes.wait(lambda: all(each.report.get("returned") for each in evaluators), grace_secs)
+            nodes.wait(lambda: all(each.report.returned for each in evaluators), grace_secs)
 
     def tensorboard_url(self) -> str | None:
         serving = (each for each in self.cluster_info if each["tb_port"])
@@ -187,7 +190,7 @@ def run(
         nodes.run(map_fun, tf_args, release_port=release_port)
         undo.pop_all()
     cluster = TFCluster(sc, nodes, metrics, input_mode)
-    log.info("Started %s. The driver listens at %s.", ", ".join(map(str, nodes.members)), nodes.desk.address)
+    log.info("Started %s. The driver listens at %s.", ", ".join(map(str, nodes.members)), nodes.server.address)
     if tensorboard:
         log.info("TensorBoard: %s", cluster.tensorboard_url())
     return cluster

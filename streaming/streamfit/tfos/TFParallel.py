@@ -10,7 +10,7 @@ from streamfit.cluster.halt import Halt
 from streamfit.cluster.slots import await_barrier_slots, await_slots, count_slots
 from streamfit.protocol.errors import ConfigError
 from streamfit.tfos.driver.nodes import Nodes, tfos_setting_names
-from streamfit.tfos.node.program import Role
+from streamfit.tfos.messages import Role
 
 if TYPE_CHECKING:
     from pyspark import SparkContext

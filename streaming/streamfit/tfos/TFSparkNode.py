@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from streamfit.tfos import TFNode
-from streamfit.tfos.node.client import current_link
+from streamfit.tfos.node.client import current_client
 from streamfit.tfos.node.synced import SyncedFolders
 
 WORKER_JOBS = ("chief", "master", "worker")
 
 
 class TFNodeContext:
+    """A node's role in the cluster, and its way to the feed and to Hadoop files."""
+
     def __init__(
         self,
         executor_id: int = 0,
@@ -33,7 +35,7 @@ class TFNodeContext:
         self.working_dir = working_dir
         self.mgr = mgr
         self.tmp_socket = tmp_socket
-        self._synced = SyncedFolders(current_link)
+        self._synced = SyncedFolders(current_client)
 
     def absolute_path(self, path: str) -> str:
         return TFNode.hdfs_path(self, path)

@@ -9,18 +9,19 @@ from pyarrow import flight
 
 from streamfit.cluster import transport
 from streamfit.protocol.errors import ClusterError, ConfigError
+from streamfit.protocol.messages import R, Request
+from streamfit.tfos.messages import ListNodes, RequestStop
 
 TFOS_SERVER_HOST = "TFOS_SERVER_HOST"
 TFOS_SERVER_PORT = "TFOS_SERVER_PORT"
 TOKEN_VARIABLE = "STREAMFIT_TOKEN"
-_CALL_SECONDS = 30
 
 own_tokens: dict[tuple[str, int], str] = {}
 """Of the clusters that this process drives, by address."""
 
 
 class Client:
-    """`server_addr` is `cluster.cluster_meta["server_addr"]`. Another process needs the driver's STREAMFIT_TOKEN."""
+    """Calls the driver at `cluster.cluster_meta["server_addr"]`. Another process needs its STREAMFIT_TOKEN."""
 
     def __init__(self, server_addr: tuple[str, int]) -> None:
         host, port = self.server_addr = (server_addr[0], int(server_addr[1]))
@@ -31,21 +32,21 @@ class Client:
 
     def request_stop(self) -> str:
         """The stream ends after its batch in hand, and `cluster.shutdown` returns."""
-        self._call("request_stop")
+        self._call(RequestStop())
         return "OK"
 
     def get_reservations(self) -> list[dict[str, Any]]:
-        return self._call("cluster_info")
+        return [vars(each) for each in self._call(ListNodes())]
 
     await_reservations = get_reservations
 
     def close(self) -> None:
         self._client.close()
 
-    def _call(self, name: str) -> Any:
+    def _call(self, request: Request[R]) -> R:
         place = transport.host_and_port(*self.server_addr)
         try:
-            return self._client.call(name, _CALL_SECONDS)
+            return self._client.call(request)
         except flight.FlightUnauthenticatedError:
             raise ConfigError(f"The driver at {place} was started with another {TOKEN_VARIABLE}.") from None
         except transport.WireError as error:

@@ -1,1 +1,1 @@
-"""What runs in a node's two processes on an executor: the supervisor, and the program that it watches."""
+"""What runs in a node's program process: the server, the row buffer and the training program."""

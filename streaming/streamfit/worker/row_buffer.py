@@ -6,85 +6,93 @@ import os
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, TypeAlias
 
 import pyarrow as pa
 
+from streamfit.cluster.transport import Handlers
 from streamfit.protocol.disks import SPILL
 from streamfit.protocol.errors import StorageError
+from streamfit.protocol.splits import Key, SplitReport
+from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReportSplits
 
-Key = tuple[Any, ...]
 Piece: TypeAlias = pa.RecordBatch | tuple[int, int]
 """Rows, or their offset and length in the spill file."""
 
 
 class RowBuffer:
-    """One stage is open at a time, and whatever comes for another is from a job that was given up."""
+    """The rows of one attempt at a micro-batch. Whatever comes for another is from a job that was given up."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._changed = threading.Condition()
         self._spill: IO[bytes] | None = None
-        self.open(stage=None, memory=0)
+        self.open(attempt_id=None, memory=0)
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {"put_rows": self.put_rows, "seal": self.seal, "sealed": self.sealed, "close": self.close}
+    def handlers(self) -> Handlers:
+        return {
+            PutRows: self.put_rows,
+            ReportSplits: self.report,
+            AwaitSplits: self.await_splits,
+            CloseAttempt: self.close,
+        }
 
-    def open(self, stage: str | None, memory: int) -> None:
+    def open(self, attempt_id: str | None, memory: int) -> None:
         with self._changed:
             if self._spill:
                 with suppress(OSError):  # on a full disk it fails to flush, and closes all the same
                     self._spill.close()
-            self._stage = stage
+            self._attempt_id = attempt_id
             self._free_memory = memory
             self._spill = None
             self._spill_failure: str | None = None
             self._pieces: dict[tuple[Key, int], list[Piece]] = defaultdict(list)
-            self._seals: dict[Key, dict[str, Any]] = {}
+            self._splits: dict[Key, SplitReport] = {}
             self._arrivals = 0
             self._closed = False
             self._changed.notify_all()
 
-    def put_rows(self, batches: list[pa.RecordBatch], stage: str, key: Key, attempt: int) -> None:
+    def put_rows(self, request: PutRows, batches: list[pa.RecordBatch]) -> None:
         """A failure to spill is raised by `rows`, from where it reaches the driver without a Spark task's traceback."""
         with self._changed:
-            self._require(stage)
+            self._require(request.attempt_id)
             self._arrivals += 1
             try:
-                self._pieces[key, attempt] += () if self._spill_failure else map(self._keep, batches)
+                self._pieces[request.key, request.task_attempt] += (
+                    () if self._spill_failure else map(self._keep, batches)
+                )
             except OSError as error:
                 self._spill_failure = SPILL.explain(self._folder.parent, error)
 
-    def seal(self, stage: str, seals: list[dict[str, Any]]) -> None:
-        """The first attempt to finish a split is the one that counts. Only the chief is told."""
+    def report(self, request: ReportSplits) -> None:
         with self._changed:
-            self._require(stage)
-            for seal in seals:
-                self._seals.setdefault(tuple(seal["key"]), seal)
+            self._require(request.attempt_id)
+            for split in request.splits:
+                self._splits.setdefault(split.key, split)
             self._arrivals += 1
             self._changed.notify_all()
 
-    def close(self, stage: str) -> None:
-        """Spark's job has ended, so nobody need wait for more."""
+    def close(self, request: CloseAttempt) -> None:
         with self._changed:
-            self._closed = self._closed or stage == self._stage
+            self._closed = self._closed or request.attempt_id == self._attempt_id
             self._changed.notify_all()
 
-    def sealed(self, stage: str, known: int, wait: float) -> dict[str, Any]:
-        """The seals after the first `known`, as soon as there are any."""
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._seals) > known or self._closed or stage != self._stage, wait)
-            self._require(stage)
-            seals = list(self._seals.values())[known:]
-            return {"seals": seals, "closed": self._closed, "arrivals": self._arrivals}
+    def await_splits(self, request: AwaitSplits) -> NewSplits:
+        def has_news() -> bool:
+            return len(self._splits) > request.known or self._closed or request.attempt_id != self._attempt_id
 
-    def rows(self, key: Key, attempt: int) -> Iterator[pa.RecordBatch]:
+        with self._changed:
+            self._changed.wait_for(has_news, request.wait)
+            self._require(request.attempt_id)
+            return NewSplits(list(self._splits.values())[request.known :], self._closed, self._arrivals)
+
+    def rows(self, key: Key, task_attempt: int) -> Iterator[pa.RecordBatch]:
         if self._spill_failure:
             raise StorageError(self._spill_failure)
-        for piece in self._pieces.get((key, attempt), ()):
+        for piece in self._pieces.get((key, task_attempt), ()):
             if isinstance(piece, tuple):
                 assert self._spill is not None
                 piece = pa.ipc.open_stream(os.pread(self._spill.fileno(), piece[1], piece[0])).read_next_batch()
@@ -101,6 +109,6 @@ class RowBuffer:
         self._spill.flush()
         return start, self._spill.tell() - start
 
-    def _require(self, stage: str) -> None:
-        if stage != self._stage:
+    def _require(self, attempt_id: str) -> None:
+        if attempt_id != self._attempt_id:
             raise KeyError("this attempt at the micro-batch is over")

@@ -1,4 +1,4 @@
-"""Turns staged Arrow batches into the arrays that a run of steps takes."""
+"""Turns buffered Arrow batches into the arrays that a run of steps takes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from streamfit_connectors.records.contract import Column
 
 
 class RowQueue:
-    """Reads a split's batches only when their rows are wanted, so that spilled ones stay on disk."""
+    """A node's rows in training order. Batches are read only when wanted, so that spilled ones stay on disk."""
 
     def __init__(self, columns: Sequence[Column]) -> None:
         self._columns = columns
@@ -45,7 +45,7 @@ class RowQueue:
     def _next(self) -> pa.RecordBatch:
         while self._rest is None:
             if not self._splits:
-                raise LookupError("this node was dealt fewer rows than their splits were sealed with")
+                raise LookupError("this node was sent fewer rows than their splits reported")
             self._rest = next(self._splits[0], None)
             if self._rest is None:
                 self._splits.popleft()

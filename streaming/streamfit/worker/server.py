@@ -16,76 +16,87 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any
-
-import pyarrow as pa
+from typing import Any, Protocol
 
 from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_port
-from streamfit.cluster.transport import Server, to_bytes
+from streamfit.cluster.transport import Handlers, Server
 from streamfit.protocol.disks import EXECUTOR_SCRATCH
-from streamfit.protocol.errors import StorageError, StreamfitError
-from streamfit.worker.row_buffer import RowBuffer
+from streamfit.protocol.errors import ClusterError, ModelError, StorageError, StreamfitError
+from streamfit.protocol.messages import Command, CommandStatus, Failure, Pieces, PutBlob, RunCommand, TakeBlob
 
 POLL_SECONDS = 0.5
+_COMMANDS_REMEMBERED = 64
+
+
+class Program(Protocol):
+    """What a node runs. It is made from the `Runner` when the first command comes."""
+
+    commands: Handlers
+
+    def progress(self) -> int:
+        """A number that changes while a long command gets on. It is called from another thread."""
+
+    def is_transient(self, error: BaseException) -> bool:
+        """Whether a library's error is the cluster's fault, rather than the model's."""
 
 
 class Runner:
-    """Keras keeps state for each thread, so the program is only ever called from one."""
+    """Answers a node's requests. It runs commands in turn on one thread, as Keras keeps state for each thread."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.orders = NodeConfig.read(folder)
-        self.staging = RowBuffer(folder)
+        self.config = NodeConfig.read(folder)
         self.blobs: dict[str, bytes] = {}
         """Large arguments and results, which travel apart from their command."""
-        self.handlers: dict[str, Any] = {
-            "command": self._command,
-            "put_blob": self._put_blob,
-            "take_blob": lambda name: self.blobs.pop(name),
-            **self.staging.handlers(),
+        self.handlers: Handlers = {
+            RunCommand: self._run_command,
+            PutBlob: self._put_blob,
+            TakeBlob: lambda request: [self.blobs.pop(request.name)],
         }
-        """Calls that are answered on other threads, even during a command. A program may add its own."""
-        self._program: Any = None
-        self._queue: queue.SimpleQueue[tuple[str, dict[str, Any], Future[Any]]] = queue.SimpleQueue()
-        self._latest: tuple[int, Future[Any]] = (0, Future())
+        """Requests that are answered on other threads, even during a command. A program adds its own."""
+        self._program: Program | None = None
+        self._queue: queue.SimpleQueue[tuple[Command[Any], Future[CommandStatus]]] = queue.SimpleQueue()
+        self._statuses: dict[int, Future[CommandStatus]] = {}
+        self._newest = 0
         self._lock = threading.Lock()
 
     def serve(self) -> None:
-        server = Server(self.orders.host, self.orders.token, self.handlers)
+        server = Server(self.config.host, self.config.token, self.handlers)
         announce_port(self.folder, "program", server.port)
         while True:
-            name, arguments, outcome = self._queue.get()
+            command, status = self._queue.get()
             try:
-                self._program = self._program or _import_quickly(self.orders.program)(self)
-                outcome.set_result({"result": getattr(self._program, name)(**arguments)})
+                program = self._program = self._program or _import_quickly(self.config.program)(self)
+                status.set_result(CommandStatus(True, result=program.commands[type(command)](command)))
             except BaseException as error:  # also a sys.exit in the user's code
                 with suppress(OSError):  # the log's disk may be full
                     traceback.print_exc()
-                outcome.set_result({"error": self._describe(error)})
+                status.set_result(CommandStatus(True, failure=Failure.of(self._classified(error))))
 
-    def _command(self, number: int, name: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Sent again and again until it has an outcome, and run once."""
+    def _run_command(self, request: RunCommand) -> CommandStatus:
+        """Each command has a status of its own, as several of the driver's threads may be waiting."""
         with self._lock:
-            if number > self._latest[0]:
-                self._latest = (number, Future())
-                self._queue.put((name, arguments, self._latest[1]))
-            outcome = self._latest[1]
+            if request.number not in self._statuses and request.number > self._newest - _COMMANDS_REMEMBERED:
+                self._newest = max(self._newest, request.number)
+                self._statuses[request.number] = Future()
+                self._statuses.pop(request.number - _COMMANDS_REMEMBERED, None)
+                self._queue.put((request.command, self._statuses[request.number]))
+            status = self._statuses[request.number]
         try:
-            return outcome.result(POLL_SECONDS)
+            return status.result(POLL_SECONDS)
         except TimeoutError:
-            return {"progress": self._program.progress() if self._program else 0}
+            return CommandStatus(False, self._program.progress() if self._program else 0)
 
-    def _put_blob(self, batches: list[pa.RecordBatch], name: str) -> None:
-        self.blobs[name] = to_bytes(batches)
+    def _put_blob(self, request: PutBlob, pieces: Pieces) -> None:
+        self.blobs[request.name] = b"".join(pieces)
 
-    def _describe(self, error: BaseException) -> dict[str, str]:
+    def _classified(self, error: BaseException) -> StreamfitError:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # as in writing shipped code
-            error = StorageError(EXECUTOR_SCRATCH.explain(error.filename or self.folder.parent, error))
+            return StorageError(EXECUTOR_SCRATCH.explain(error.filename or self.folder.parent, error))
         if isinstance(error, StreamfitError):
-            return {"kind": type(error).__name__, "message": str(error)}
-        passing = self._program is not None and self._program.is_transient(error)
-        text = "".join(traceback.format_exception(error)).strip()
-        return {"kind": "ClusterError" if passing else "ModelError", "message": text}
+            return error
+        kind = ClusterError if self._program and self._program.is_transient(error) else ModelError
+        return kind("".join(traceback.format_exception(error)).strip())
 
 
 def _import_quickly(name: str) -> Any:

@@ -1,55 +1,90 @@
-"""The node program that trains: each public method is a command from the driver."""
+"""A training node's side of the protocol: which rows make which step, and how state comes and goes."""
 
 from __future__ import annotations
 
 import socket
-import tempfile
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Protocol
 
-import tensorflow as tf
+import numpy as np
 
+from streamfit.cluster.transport import Handlers
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
-from streamfit.learning import state
-from streamfit.learning.binding import bind
-from streamfit.learning.collectives import Group
-from streamfit.learning.learner import Learner
-from streamfit.learning.models import build_model, refuse_own_step
-from streamfit.learning.roles import column_roles
-from streamfit.learning.warm_start import load_weights
+from streamfit.protocol import training as messages
+from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.schedule import Schedule
-from streamfit.protocol.schema import Fields, Signature, from_fields
-from streamfit.worker.row_buffer import Key
+from streamfit.protocol.schema import from_fields
+from streamfit.protocol.training import BoundModel, TrainingReport
+from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.rows import RowQueue
+from streamfit_connectors.records.contract import Column
 
 if TYPE_CHECKING:
     from streamfit.worker.server import Runner
 
-SplitAssignment = tuple[Key, int, int, int]
-"""A sealed split's key, attempt, rows and rotation."""
-
 _RUN_BYTES = 16 << 20
 _STRING_BYTES = 64
-_PASSING = (
-    MemoryError,
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.DeadlineExceededError,
-    tf.errors.ResourceExhaustedError,
-    tf.errors.UnavailableError,
-)
 
 
-class Training:
+class Start(Command[None], deadline=Timeout.START):
+    """Joins the nodes at `addresses`, and builds the model. It carries settings, which `protocol` may not import."""
+
+    rank: int
+    addresses: list[str]
+    builder: Code
+    settings: Settings
+
+
+class Learner(Protocol):
+    """The arithmetic of one node. `learning.learner.Learner` describes each method."""
+
+    @property
+    def progress(self) -> int: ...
+    def save(self, delta: int | None) -> dict[str, bytes]: ...
+    def load(self, parts: Mapping[str, bytes]) -> None: ...
+    def begin(self, xla: bool, check_every_step: bool) -> None: ...
+    def begin_scoring(self, in_training_mode: bool, /) -> None: ...
+    def run(self, columns: Sequence[np.ndarray], step_plan: np.ndarray, first_step: int, /) -> None: ...
+    def finish(self) -> TrainingReport: ...
+    def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool: ...
+
+
+class Training(ABC):
+    """The node program that trains. It needs no TensorFlow: a subclass supplies the model and its learner."""
+
     def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+        self.runner = runner
         self._learner: Learner | None = None
-        tempfile.tempdir = str(runner.folder)  # AutoGraph removes its files only at an exit that is not a kill
-        tf.config.threading.set_intra_op_parallelism_threads(runner.orders.threads)
-        tf.config.threading.set_inter_op_parallelism_threads(runner.orders.threads)
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
+        self._buffer = RowBuffer(runner.folder)
+        runner.handlers.update(self._buffer.handlers())
+        self.commands: Handlers = {
+            messages.FindFreePort: self._find_free_port,
+            Start: self._start,
+            messages.Bind: self._bind,
+            messages.WarmStart: lambda command: self.warm_start(runner.blobs.pop(command.blob)),
+            messages.Save: self._save,
+            messages.Load: self._load,
+            messages.OpenAttempt: self._open_attempt,
+            messages.Begin: self._begin,
+            messages.BeginScoring: self._begin_scoring,
+            messages.TryXla: self._try_xla,
+            messages.Train: self._train,
+        }
+
+    @abstractmethod
+    def build(self) -> None:
+        """Joins the other nodes, and builds the model of `self.job`."""
+
+    @abstractmethod
+    def bind(self, columns: list[Column]) -> tuple[Learner, BoundModel]:
+        """Fits the model to the source's columns, and creates all its variables."""
+
+    @abstractmethod
+    def warm_start(self, keras_file: bytes) -> None:
+        """Loads that file's weights into the model."""
 
     @property
     def learner(self) -> Learner:
@@ -57,86 +92,63 @@ class Training:
         return self._learner
 
     def progress(self) -> int:
-        """Called from another thread."""
-        return self._learner.progress if self._learner else 0
+        return learner.progress if (learner := self._learner) else 0
 
-    def is_transient(self, error: BaseException) -> bool:
-        """Whether the cluster is at fault, rather than the model."""
-        from_peer = isinstance(error, tf.errors.OpError) and "Collective ops is aborted" in error.message
-        return from_peer or isinstance(error, _PASSING)
-
-    def free_port(self) -> int:
+    def _find_free_port(self, _: messages.FindFreePort) -> int:
         with socket.create_server(("", 0)) as server:
             return server.getsockname()[1]
 
-    def start(self, rank: int, addresses: list[str], builder: Code, settings: Settings) -> None:
-        self._settings = settings
-        self._group = Group(rank, addresses)  # before any other use of TensorFlow
-        if settings.model.deterministic:
-            tf.config.experimental.enable_op_determinism()
-        self._builder = builder.load(self._runner.folder)
-        self._model = self._build()
-        refuse_own_step(self._model, self._group.size, settings.cluster.sync_every)
+    def _start(self, command: Start) -> None:
+        self.job = command
+        self.build()
 
-    def bind(self, fields: Fields) -> dict[str, Any]:
-        """Fits the model to the source's columns, and creates all its variables."""
-        settings = self._settings
+    def _bind(self, command: messages.Bind) -> BoundModel:
         self._learner = None
-        self._model, self._signature = bind(self._model, self._build, from_fields(fields), settings.model)
-        self._learner = Learner(self._model, self._signature, settings.model, self._group, settings.cluster.sync_every)
-        fingerprint = state.fingerprint(self._model) | column_roles(self._model, self._signature)
-        return {"signature": self._signature.to_json(), "fingerprint": fingerprint}
+        self._learner, bound = self.bind(from_fields(command.fields))
+        self._columns = bound.signature.columns
+        return bound
 
-    def save(self, delta: int | None = None) -> list[str]:
-        parts = self.learner.save(delta)
-        self._runner.blobs.update(parts)
+    def _save(self, command: messages.Save) -> list[str]:
+        parts = self.learner.save(command.delta)
+        self.runner.blobs.update({command.prefix + name: data for name, data in parts.items()})
         return list(parts)
 
-    def load(self, parts: list[str]) -> None:
-        self.learner.load({name: self._runner.blobs.pop(name) for name in parts})
+    def _load(self, command: messages.Load) -> None:
+        self.learner.load({name: self.runner.blobs.pop(name) for name in command.parts})
 
-    def warm_start(self) -> None:
-        load_weights(self._model, self._runner.blobs.pop("warm_start"), self._runner.folder)
+    def _open_attempt(self, command: messages.OpenAttempt) -> None:
+        self._buffer.open(command.attempt_id, self.job.settings.cluster.staging_memory)
 
-    def open(self, stage: str) -> None:
-        self._runner.staging.open(stage, self._settings.cluster.staging_memory)
-
-    def begin(self, xla: bool, check_every_step: bool) -> None:
-        """Starts on the open stage's rows, or starts on them again."""
+    def _begin(self, command: messages.Begin) -> None:
         self._rewind()
-        self.learner.begin(xla, check_every_step)
+        self.learner.begin(command.xla, command.check_every_step)
 
-    def begin_scoring(self, rehearsal: bool) -> None:
-        """The same, but `train` will only score them: in training mode for a rehearsal, or else for inference."""
+    def _begin_scoring(self, command: messages.BeginScoring) -> None:
         self._rewind()
-        self.learner.begin_scoring(rehearsal)
+        self.learner.begin_scoring(command.in_training_mode)
 
-    def try_xla(self, grant: SplitAssignment) -> bool:
-        rows = RowQueue(self._signature.columns)
-        rows.add(self._runner.staging.rows(*grant[:2]))
+    def _try_xla(self, command: messages.TryXla) -> bool:
+        rows = RowQueue(self._columns)
+        rows.add(self._buffer.rows(command.split.key, command.split.task_attempt))
         return self.learner.xla_is_faster(rows.take(1))
 
-    def train(self, grants: Sequence[SplitAssignment], final: bool) -> dict[str, Any] | None:
-        """Makes every step that the splits granted so far allow."""
-        for key, attempt, rows, rotation in grants:
-            self._schedule.add(rows, rotation)
-            self._rows.add(self._runner.staging.rows(key, attempt))
-        most = self._steps_per_run(self._signature)
-        while len(table := self._schedule.take(most, final)):
-            first = self._schedule.steps_done - len(table)
-            self.learner.run(self._rows.take(int(table[:, 1].sum())), table, first)
-        if not final:
+    def _train(self, command: messages.Train) -> TrainingReport | None:
+        for split in command.splits:
+            self._schedule.add(split.rows, split.rotation)
+            self._rows.add(self._buffer.rows(split.key, split.task_attempt))
+        most = self._steps_per_run()
+        while len(step_plan := self._schedule.take(most, command.final)):
+            first = self._schedule.steps_done - len(step_plan)
+            self.learner.run(self._rows.take(int(step_plan[:, 1].sum())), step_plan, first)
+        if not command.final:
             return None
         report = self.learner.finish()
-        return report | {"steps": self._schedule.steps_done - report["dropped_steps"]}
+        return replace(report, steps=self._schedule.steps_done - report.dropped_steps)
 
     def _rewind(self) -> None:
-        self._schedule = Schedule(self._group.rank, self._group.size, self._settings.model.batch_size)
-        self._rows = RowQueue(self._signature.columns)
+        self._schedule = Schedule(self.job.rank, len(self.job.addresses), self.job.settings.model.batch_size)
+        self._rows = RowQueue(self._columns)
 
-    def _build(self) -> Any:
-        return build_model(self._builder, self._settings.model.seed)
-
-    def _steps_per_run(self, signature: Signature) -> int:
-        row = sum(each.size * (_STRING_BYTES if each.dtype == "string" else 4) for each in signature.columns)
-        return max(_RUN_BYTES * self._group.size // (row * self._settings.model.batch_size), 1)
+    def _steps_per_run(self) -> int:
+        row = sum(each.size * (_STRING_BYTES if each.dtype == "string" else 4) for each in self._columns)
+        return max(_RUN_BYTES * len(self.job.addresses) // (row * self.job.settings.model.batch_size), 1)

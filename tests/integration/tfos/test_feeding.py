@@ -85,7 +85,7 @@ def test_tasks_wait_for_a_slow_function_and_lag_shows_it(sc, start, tmp_path):
     with ThreadPoolExecutor() as pool:
         feeding = pool.submit(cluster.train, sc.parallelize(range(300), 2).map(lambda _: bytes(1 << 20)), 1)
         wait_until(lambda: scrape(cluster.metrics_url).get("streamfit_feed_lag_seconds", 0) > 3)
-        waiting = cluster._nodes.workers[0].report["waiting"]
+        waiting = cluster._nodes.workers[0].report.waiting
         (tmp_path / "hold").unlink()
         feeding.result()
 

@@ -4,12 +4,13 @@ import pytest
 
 from streamfit import ConfigError, InputError, ModelError
 from streamfit.engine.accounts import Outcome, fail_if_all_rejected, successor
+from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import Batch, PendingBatch
 from streamfit.store.manifest import NOTHING, Position
 
 
 def after(head, steps=0, dropped=0, rejected=0):
-    report = {"trained": 10 * steps, "skipped": 10 * dropped, "steps": steps, "dropped_steps": dropped}
+    report = TrainingReport(trained=10 * steps, skipped=10 * dropped, steps=steps, dropped_steps=dropped)
     outcome = Outcome(10 * (steps + dropped), Counter(malformed=rejected), [], report)
     return successor(head, Batch(Position(batch=head.batches)), outcome, 0.5)
 
@@ -23,7 +24,7 @@ def test_every_row_is_in_the_account():
 
 def test_rows_that_the_nodes_do_not_account_for_are_never_committed():
     with pytest.raises(RuntimeError, match="11 rows were dealt"):
-        successor(NOTHING, Batch(Position()), Outcome(11, Counter(), [], {"trained": 10}), 0.5)
+        successor(NOTHING, Batch(Position()), Outcome(11, Counter(), [], TrainingReport(trained=10)), 0.5)
 
 
 def test_one_bad_step_does_not_stop_a_new_job_and_a_run_of_them_stops_an_old_one():
@@ -38,7 +39,9 @@ def test_one_bad_step_does_not_stop_a_new_job_and_a_run_of_them_stops_an_old_one
     [("missing_column", 1, True), ("bad_value", 10, True), ("bad_value", 1, False), ("empty", 50, False)],
 )
 def test_a_first_batch_with_no_usable_row_is_refused_if_it_points_at_the_job(cause, count, refused):
-    outcome = Outcome(0, Counter({cause: count}), [{"origin": "a.csv", "cause": cause, "reason": "why"}], {})
+    outcome = Outcome(
+        0, Counter({cause: count}), [{"origin": "a.csv", "cause": cause, "reason": "why"}], TrainingReport()
+    )
     try:
         fail_if_all_rejected(outcome)
         message = None

@@ -11,7 +11,7 @@ from streamfit.engine.accounts import Outcome
 from streamfit.engine.policies import reject_limit
 from streamfit.ingest import kafka as messages
 from streamfit.ingest.decoding import DECODED, DecodeRequest
-from streamfit.ingest.frames import deal_frame
+from streamfit.ingest.frames import send_frame
 from streamfit.ingest.routing import BatchRouting, RowSender, SplitReport
 from streamfit.sources.batch import Batch
 from streamfit.sources.decoding import Decoding
@@ -85,34 +85,34 @@ def test_a_change_within_a_batch_is_seen_where_splits_are_in_order_of_arrival():
         Stream().commit(split(good=100)).commit(*batch)
 
 
-class Sealed:
+class Chief:
     """Stands in for the chief."""
 
     def __init__(self):
         self.seals = {}
 
-    def put(self, *arguments, **address):
+    def put(self, *arguments):
         pass
 
-    def call(self, command, timeout, stage, seals):
-        self.seals |= {each["key"]: SplitReport(**each) for each in seals}
+    def call(self, request):
+        self.seals |= {each.key: each for each in request.splits}
 
 
 def staged_messages(monkeypatch, partitions, transform):
     """The seals of a batch whose partitions hold these values. `transform` is from Arrow batch to Arrow batch."""
-    chief, decoder = Sealed(), make_format(FormatOptions(format="json"))
-    monkeypatch.setattr(BatchRouting, "sender", lambda table: nullcontext(RowSender(table, [chief], 0)))
+    chief, decoder = Chief(), make_format(FormatOptions(format="json"))
+    monkeypatch.setattr(BatchRouting, "sender", lambda table: nullcontext(RowSender("attempt", [chief], 0)))
     table = BatchRouting("stage", (), (Column("x", "float32"),), 1)
     for number, values in enumerate(partitions):
         fields = {"topic": "t", "partition": number, "key": None, "timestamp": None}
         records = [fields | {"offset": 7 + index, "value": value} for index, value in enumerate(values)]
         batches = pa.Table.from_pylist(records).to_batches(700)
         if transform:
-            request = DecodeRequest((Column("x", "float64", loose=True),), table=table)
+            request = DecodeRequest((Column("x", "float64", loose=True),), routing=table)
             rows = (each.select([0, 1]) for each in messages.for_transform(decoder, request, batches))
-            deal_frame((transform(each.rename_columns(["x", "_origin"])) for each in rows), table)
+            send_frame((transform(each.rename_columns(["x", "_origin"])) for each in rows), table)
         else:
-            messages.deal_messages(decoder, table, batches)
+            messages.send_messages(decoder, table, batches)
     return chief.seals
 
 

@@ -9,6 +9,7 @@ import pytest
 from streamfit.cluster.transport import verify
 from streamfit.tfos import TFManager, TFNode
 from streamfit.tfos.marker import EndPartition
+from streamfit.tfos.messages import Collect, PutChunk
 from streamfit.tfos.node.receiving import Receiver
 from streamfit.tfos.tasks.chunks import chunks_of, count_rows, pieces_of
 
@@ -68,12 +69,12 @@ def test_workers_whose_shares_differ_by_a_row_get_the_same_number_of_batches(siz
 
 def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
     def collect(source, known):
-        return verify(receiver.collect(source, known, wait=0), b"secret")[0]
+        return verify(*receiver.collect(Collect(source, known, wait=0)), b"secret").results
 
     manager = manager_with()
     receiver = Receiver(manager.get_queue("input"), manager.get_queue("output"), b"secret")
     for source, number, rows in [("a", 0, [1, 2]), ("b", 0, [10]), ("a", 0, [1, 2]), ("a", 1, [3])]:
-        receiver.put_chunk(source, number, [(len(rows), pickle.dumps(rows))], answered=True, last=number == 1)
+        receiver.put_chunk(PutChunk(source, number, [(len(rows), pickle.dumps(rows))], answered=True, last=number == 1))
     feed = TFNode.DataFeed(manager)
 
     feed.batch_results([-row for row in feed.next_batch(100)])
@@ -82,7 +83,7 @@ def test_results_go_to_their_own_tasks_once_even_if_a_reply_is_lost():
     with pytest.raises(ValueError, match="given 1 results, and 0 rows await one"):
         feed.batch_results([0])
     with pytest.raises(ConnectionError):
-        verify(receiver.collect("b", 0, wait=0), b"another key")
+        verify(*receiver.collect(Collect("b", 0, wait=0)), b"another key")
 
 
 @pytest.mark.parametrize(

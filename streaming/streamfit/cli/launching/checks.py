@@ -147,14 +147,14 @@ class Checks:
             return Finding("it can be read")
         assert self._workers is not None
         rounds = BatchLoader(self._context, self._settings, self._workers, self._halt).stage(batch, head, "rehearse")
-        outcome = accounts.Outcome.of(batch, rounds.seals, rounds.report)
+        outcome = accounts.Outcome.of(batch, rounds.splits, rounds.report)
         finding = judge_rejects(outcome, self._settings.model)
-        if outcome.rows and not outcome.report["trained"]:
+        if outcome.rows and not outcome.report.trained:
             raise ModelError(
                 "The loss on the sample is not finite. Scale the inputs, or check the labels against the loss."
             )
         if outcome.rows and (publish := self._settings.publish) and publish.metric:
-            gate.reading(publish, outcome.report["scores"], outcome.report.get("metric_names", ()))
+            gate.reading(publish, outcome.report.scores, outcome.report.metric_names)
         return finding
 
     def _export(self) -> Finding | None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from streamfit.engine.accounts import Outcome
 from streamfit.engine.policies.rejects import FILES, RECORDS, Count, excess, extended, total
-from streamfit.ingest.decoding import DECODED, Place
-from streamfit.ingest.routing import Key, SplitReport, last_blocks
+from streamfit.ingest.decoding import DECODED
 from streamfit.protocol.errors import InputError
+from streamfit.protocol.splits import Key, Place, SplitReport, last_blocks
 from streamfit.sources.batch import Batch
 from streamfit.sources.files.batch import FileBatch
 from streamfit.store.manifest import Manifest, RecentRejects, RejectWindow
@@ -101,14 +101,12 @@ def _counted(causes: Mapping[str, int]) -> int:
 
 
 def _records(split: SplitReport) -> Count:
-    empty_files = sum(each["position"] is None and each["cause"] == Cause.EMPTY for each in split.sample)
+    empty_files = sum(each.position is None and each.cause == Cause.EMPTY for each in split.sample)
     rejected = _counted(split.causes) - empty_files
     return Count(split.rows + rejected, rejected)
 
 
 def _files(split: SplitReport) -> Count:
     """A file whose records were counted, as when its header lacks a column, is left to the window of records."""
-    whole = sum(
-        each["position"] is None and each["count"] == 1 and each["cause"] in _OF_WHOLE_FILES for each in split.sample
-    )
+    whole = sum(each.position is None and each.count == 1 and each.cause in _OF_WHOLE_FILES for each in split.sample)
     return Count(whole, whole) if whole and not split.rows else Count(int(bool(split.rows or split.consumed)), 0)

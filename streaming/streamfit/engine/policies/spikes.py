@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from streamfit.config.settings import ModelSettings
+from streamfit.protocol.training import TrainingReport
 from streamfit.store.manifest import LossLevel
 
 _CHANCE_DEVIATIONS = 4
@@ -21,10 +21,10 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-def judge(level: LossLevel | None, report: Mapping[str, Any] | None, settings: ModelSettings) -> Verdict:
+def judge(level: LossLevel | None, report: TrainingReport | None, settings: ModelSettings) -> Verdict:
     if not settings.spike_factor:
         return Verdict(None)
-    total, rows = map(math.fsum, zip(*report["step_losses"], strict=True)) if report else (0, 0)
+    total, rows = map(math.fsum, zip(*report.step_losses, strict=True)) if report else (0, 0)
     if not rows:
         return Verdict(level)
     loss = total / rows

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from streamfit.ingest.frames import ORIGIN, quoted
 from streamfit.protocol.errors import InputError
@@ -72,12 +72,12 @@ class InputFiles:
 
     def rejects(self) -> tuple[list[tuple[str, str]], int]:
         """Examples of the records that have no row, each as its origin and a reason, and how many there are."""
-        seals = [self._batch.own_rejects, *(report.seal for _, report in sorted(self._run.reports.items()))]
-        sample: list[Any] = [each for seal in seals for each in seal.sample]
-        examples = [(self._name(each["place"], each["position"]), each["reason"]) for each in sample]
-        return examples, sum(sum(seal.causes.values()) for seal in seals)
+        splits = [self._batch.own_rejects, *(report.split for _, report in sorted(self._run.reports.items()))]
+        sample = [each for split in splits for each in split.sample]
+        examples = [(self._name(each.place, each.position), each.reason) for each in sample]
+        return examples, sum(sum(split.causes.values()) for split in splits)
 
-    def _name(self, place: int | str, position: int | None) -> str:
+    def _name(self, place: object, position: int | None) -> str:
         """As `_file` and `_record` would."""
         file = self._batch.origin(place, None, {})
         return file if position is None else f"{file}, record {position + 1}"

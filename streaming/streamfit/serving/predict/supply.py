@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from streamfit.cluster.addresses import own_address
 from streamfit.cluster.transport import Client, Peer, Server, sign, verify
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.messages import Download, Pieces
 from streamfit.serving.predict.bundle import Bundle, ModelPath
 
 if TYPE_CHECKING:
@@ -21,9 +22,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamfit")
 _LOOK_SECONDS = 1.0
-_TRANSFER_SECONDS = 600
 _received: dict[Peer, Bundle] = {}
 """In a Python worker, between tasks."""
+
+
+class FetchNewerModel(Download, deadline=600):
+    """Asks the driver for its `Bundle`, signed, or for None if the task has that one already."""
+
+    digest: str | None = None
+    version: int | None = None
 
 
 class Supply(Protocol):
@@ -46,9 +53,7 @@ class Newest:
     def bundle(self) -> Bundle:
         known = _received.get(self.driver)
         with closing(Client(self.driver)) as client:
-            reply = client.get(
-                "newer", _TRANSFER_SECONDS, digest=known and known.digest, version=known and known.version
-            )
+            reply = client.read(FetchNewerModel(known.digest, known.version) if known else FetchNewerModel())
         if newer := verify(reply, self.reply_key):
             _received[self.driver] = newer
         return _received[self.driver]
@@ -64,11 +69,13 @@ class ModelServer:
         self._looking = threading.Lock()
         conf, token, key = context.getConf(), secrets.token_urlsafe(32), secrets.token_bytes(32)
         host = str(conf.get("spark.driver.host"))
-        server = Server(own_address(conf.get("spark.driver.bindAddress") or host, None), token, {"newer": self._newer})
+        server = Server(
+            own_address(conf.get("spark.driver.bindAddress") or host, None), token, {FetchNewerModel: self._newer}
+        )
         atexit.register(server.shutdown)
         self.supply = Newest(Peer(host, server.port, token), key)
 
-    def _newer(self, digest: str | None, version: int | None) -> bytes:
+    def _newer(self, known: FetchNewerModel) -> Pieces:
         if time.monotonic() - self._looked > _LOOK_SECONDS and self._looking.acquire(blocking=False):
             try:
                 self._bundle = self._path.latest()
@@ -78,4 +85,5 @@ class ModelServer:
                 self._looked = time.monotonic()
                 self._looking.release()
         bundle = self._bundle
-        return sign(None if (bundle.digest, bundle.version) == (digest, version) else bundle, self.supply.reply_key)
+        is_known = (bundle.digest, bundle.version) == (known.digest, known.version)
+        return [sign(None if is_known else bundle, self.supply.reply_key)]

@@ -104,11 +104,11 @@ class FileBatch(DecodedBatch):
             return
         if self.splits[0].local_path:
             tasks = local_tasks(self._spark, self.splits)
-            action = partial(files.deal_files, files.open_tasks, decoder, table)
+            action = partial(files.send_files, files.open_tasks, decoder, table)
             self._spark.sparkContext.parallelize(tasks, len(tasks)).foreachPartition(action)
         else:
             for frame, opener in contents(self._spark, self.splits):
-                for_each_partition(frame, partial(files.deal_files, opener, decoder, table))
+                for_each_partition(frame, partial(files.send_files, opener, decoder, table))
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         decoder, schema = self._decoding.decoder, request.schema(place="long")

@@ -13,6 +13,7 @@ from streamfit.ingest.kafka import place_of
 from streamfit.ingest.routing import Key, SplitReport
 from streamfit.observability.lag import Lag
 from streamfit.protocol.errors import ConfigError, InputError, SourceError
+from streamfit.protocol.splits import Span
 from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.kafka.broker import Broker, PartitionLag
 from streamfit_connectors.kafka.errors import BrokerError, BrokerRefused
@@ -129,7 +130,7 @@ class TopicLedger:
         subscription, start = self._subscription, offsets_in(position.start)
         if subscription.obstacle or not (subscription.skips_lost or subscription.pattern):  # Spark would have failed
             return 0
-        spans: dict[object, list[list[int]]] = {}
+        spans: dict[object, list[Span]] = {}
         for key, seal in seals.items():
             spans.setdefault(key[0], []).extend(seal.spans)
         unread = [

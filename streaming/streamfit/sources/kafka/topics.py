@@ -73,7 +73,7 @@ class MessageBatch(DecodedBatch):
         return sample_fields(self._frame, partial(messages.infer, self._decoding.decoder))
 
     def _deal(self, table: BatchRouting) -> None:
-        for_each_partition(self._frame, partial(messages.deal_messages, self._decoding.decoder, table))
+        for_each_partition(self._frame, partial(messages.send_messages, self._decoding.decoder, table))
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         schema = request.schema("string", *(f"`{name}` {kind}" for name, kind in messages.MESSAGE_COLUMNS.items()))

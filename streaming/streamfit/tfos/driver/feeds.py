@@ -30,6 +30,8 @@ _live: dict[str, Feeds] = {}
 
 
 class Feeds:
+    """The Spark jobs and streams that feed one cluster."""
+
     def __init__(self, nodes: Nodes, metrics: FeedMetrics) -> None:
         self._nodes = nodes
         self._metrics = metrics
@@ -59,7 +61,7 @@ class Feeds:
                 if not nodes.wait(self._nobody_reads, 3):
                     raise
             for worker in nodes.workers:
-                nodes.wait(lambda: nodes.refresh(worker, wait_for_drain=0.5).get("waiting") == 0)  # noqa: B023
+                nodes.wait(lambda: (report := nodes.refresh(worker, 0.5)) and not report.waiting)  # noqa: B023
 
     def attach_dstream(self, stream: Any) -> None:
         name = self._name
@@ -118,11 +120,11 @@ class Feeds:
             rdd.foreachPartition(self.feeder().train)
 
     def _nobody_reads(self) -> bool:
-        return all(each.report.get("closed") for each in self._nodes.workers)
+        return all(each.report.closed for each in self._nodes.workers)
 
     def _are_unwanted(self) -> bool:
-        terminated = any(each.report.get("terminated") for each in self._nodes.workers)
-        return self._nodes.desk.done or terminated or self._nobody_reads()
+        terminated = any(each.report.terminated for each in self._nodes.workers)
+        return self._nodes.server.done or terminated or self._nobody_reads()
 
     def _have_ended(self, ssc: Any) -> bool:
         waits: list[Callable[[float], Any]] = [query.awaitTermination for query in self.queries]

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 
 class HadoopFiles:
+    """The driver's `Files`, through Spark's JVM."""
+
     def __init__(self, context: SparkContext) -> None:
         self._context = context
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from prometheus_client.core import Metric
 
@@ -20,7 +20,7 @@ from streamfit.observability.server import MetricsServer
 from streamfit.observability.state import ServiceState
 from streamfit.sources.dataframe import read_own_frame
 from streamfit.store.manifest import Manifest, Position, Rows
-from streamfit.tfos.driver.nodes import Nodes
+from streamfit.tfos.driver.nodes import NO_REPORT, Nodes
 from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
@@ -39,6 +39,8 @@ def metrics_settings(context: SparkContext) -> MetricsSettings:
 
 
 class FeedMetrics:
+    """Serves a cluster's rows and lag to Prometheus."""
+
     def __init__(self, nodes: Nodes, settings: MetricsSettings) -> None:
         self._nodes = nodes
         self._source = ServiceState(None, phase="waiting", live_workers=lambda: nodes.cluster.live)
@@ -77,13 +79,13 @@ class FeedMetrics:
             self._source.head = Manifest(position=Position(end=end))
 
     def collect(self) -> Iterator[Metric]:
-        reports = [each.report for each in self._nodes.workers if each.report]
-        rows = Rows(trained=_total(reports, "taken"), skipped=_total(reports, "discarded"))
+        reports = [each.report for each in self._nodes.workers if each.report is not NO_REPORT]
+        rows = Rows(trained=sum(each.taken for each in reports), skipped=sum(each.discarded for each in reports))
         state = copy(self._source)
         state.head, state.observers = Manifest(rows=rows), []
-        state.last_data = time.monotonic() - min((report["quiet"] for report in reports), default=0)
+        state.last_data = time.monotonic() - min((report.quiet for report in reports), default=0)
         if not self._follows_a_frame:
-            waiting = (time.time() - report["oldest"] for report in reports if report["oldest"] is not None)
+            waiting = (time.time() - report.oldest for report in reports if report.oldest is not None)
             state.lag = Lag(min([*self._in_hand, *waiting], default=None)) if self._nodes.feed_timeout else None
         return (
             each for each in StateCollector(state).collect() if each.name.removeprefix("streamfit_").startswith(_KNOWN)
@@ -93,7 +95,3 @@ class FeedMetrics:
         self._server.stop()
         if self._monitor:
             self._monitor.stop(timeout=10)
-
-
-def _total(reports: list[dict[str, Any]], key: str) -> int:
-    return sum(report[key] for report in reports)

@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halt
@@ -19,8 +20,20 @@ from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
 from streamfit.config.validation import validate
 from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
+from streamfit.protocol.messages import TakeBlob
 from streamfit.tfos.driver.server import DriverServer
-from streamfit.tfos.node.program import Call, Role
+from streamfit.tfos.messages import (
+    AskReport,
+    EndFeed,
+    FailFeed,
+    FunctionReport,
+    NodeInfo,
+    Prepare,
+    Role,
+    Run,
+    StartTensorboard,
+    TakeGpus,
+)
 from streamfit.tfos.TFSparkNode import WORKER_JOBS
 
 if TYPE_CHECKING:
@@ -29,11 +42,11 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamfit")
 _PROGRAM = "streamfit.tfos.node.program:Function"
 _WATCH_SECONDS = 0.25
-_CALL_SECONDS = 5.0
+_REPORT_SECONDS = float(AskReport.deadline)
 _LEAST_TRANSFER_SECONDS = 600
 _OUR_NAMES = {"`workers`": "`num_executors`", "`start_timeout`": "`reservation_timeout`"}
 _OUR_NAMES |= {"`stall_timeout`": "`reservation_timeout`", "`address`": "spark.streamfit.address"}
-Report = dict[str, Any]
+NO_REPORT = FunctionReport()
 
 
 @contextmanager
@@ -48,12 +61,13 @@ def tfos_setting_names() -> Iterator[None]:
 
 
 class Member:
+    """A node with its role, and what it last reported."""
+
     def __init__(self, node: Node, role: Role) -> None:
         self.node = node
         self.role = role
-        self.info: dict[str, Any] = {**vars(role), "host": node.host, "tb_pid": 0, "tb_port": 0}
-        self.report: Report = {}
-        """The latest that the node gave; empty until its first."""
+        self.info = NodeInfo(**vars(role), host=node.host)
+        self.report = NO_REPORT
         self.reported_at = time.monotonic()
 
     def __str__(self) -> str:
@@ -61,6 +75,8 @@ class Member:
 
 
 class Nodes:
+    """Starts a cluster's nodes and their function, and keeps the first failure of any."""
+
     def __init__(self, context: SparkContext, roles: Sequence[Role], timeout: float, on_driver: int = 0) -> None:
         self._context = context
         self._start_timeout = timeout
@@ -74,15 +90,15 @@ class Nodes:
         keys = {"workers": len(roles) - on_driver, "start_timeout": timeout, "stall_timeout": timeout}
         keys["address"] = context.getConf().get("spark.streamfit.address")  # type: ignore[assignment]
         settings = validate(ClusterSettings, keys, lambda place: _OUR_NAMES[f"`{place[0]}`"])
-        self.desk = DriverServer(context)
+        self.members: list[Member] = []
+        self.server = DriverServer(context, lambda: [each.info for each in self.members])
         atexit.register(self.close)
         with self._starting():
-            here = [self.desk.own_address] * on_driver
+            here = [self.server.own_address] * on_driver
             self._cluster = Cluster.launch(context, _PROGRAM, settings, Halt(), echoes=True, beside_driver=here)
             self.members = [Member(node, role) for node, role in zip(self.cluster.nodes, roles, strict=True)]
             self.cluster.each(self._prepare)
         self.workers = [each for each in self.members if each.role.job_name in WORKER_JOBS]
-        self.desk.cluster_info = [each.info for each in self.members]
 
     @property
     def cluster(self) -> Cluster:
@@ -93,22 +109,23 @@ class Nodes:
     def cluster_spec(self) -> dict[str, list[str]]:
         spec: dict[str, list[str]] = {}
         for each in self.members:
-            spec.setdefault(each.role.job_name, []).append(host_and_port(each.node.host, each.info["port"]))
+            spec.setdefault(each.role.job_name, []).append(host_and_port(each.node.host, each.info.port))
         return spec
 
     def start_tensorboard(self, log_dir: str | None) -> None:
         with self._starting():
             lead = self.workers[0]
-            lead.info |= self.cluster.command(lead.node, "tensorboard", log_dir=log_dir, timeout=self._start_timeout)
+            board = self.cluster.command(lead.node, StartTensorboard(log_dir, self._start_timeout))
+            lead.info = replace(lead.info, tb_pid=board.pid, tb_port=board.port)
 
     def run(self, function: Any, arguments: Any, *, release_port: bool = True, among: int | None = None) -> None:
         """`among` makes each node one of that many independent workers, whose results are kept."""
         with self._starting():
             code, pickled = capture(function, "map_fun"), pickle_for_nodes(arguments, "tf_args")
             spec = {} if among else self.cluster_spec
-            call = Call(code, pickled, spec, among or len(self.workers), release_port, keeps_result=bool(among))
+            call = Run(code, pickled, spec, among or len(self.workers), release_port, keeps_result=bool(among))
             self._share_out_gpus(arguments)
-            self.cluster.each(lambda node: self.cluster.begin(node, "run", call=call))
+            self.cluster.each(lambda node: self.cluster.begin(node, call))
         for member in self.members:
             threading.Thread(target=self._watch, args=(member,), name="streamfit-watch", daemon=True).start()
 
@@ -128,39 +145,36 @@ class Nodes:
                 return bool(met)
             time.sleep(0.02)
 
-    def refresh(self, member: Member, **options: Any) -> Report:
-        """Empty if the node does not answer now."""
+    def refresh(self, member: Member, wait_for_drain: float = 0, with_stack: bool = False) -> FunctionReport | None:
+        """None if the node does not answer now."""
         try:
-            report = member.node.program.call("report", _CALL_SECONDS, **options)
+            report = member.node.program.call(AskReport(wait_for_drain, with_stack))
         except WireError:
-            return {}
-        if report["error"]:
-            self.fail(ModelError(f"The function of {member} failed: {report['error']}"))
+            return None
+        if report.error:
+            self.fail(ModelError(f"The function of {member} failed: {report.error}"))
         member.report, member.reported_at = report, time.monotonic()
         return report
 
     def end_feed(self) -> None:
-        self.wait(lambda: all(map(self.refresh, self.workers)), self.feed_timeout or _CALL_SECONDS)
-        reports = [each.report for each in self.workers if not each.report.get("closed", True)]
-        smallest = min((report["taken"] + report["waiting"] for report in reports), default=0)
+        self.wait(lambda: all(map(self.refresh, self.workers)), self.feed_timeout or _REPORT_SECONDS)
+        reports = [each.report for each in self.workers if each.report is not NO_REPORT and not each.report.closed]
+        smallest = min((report.taken + report.waiting for report in reports), default=0)
         for member in self.members:
-            self.cluster.poll(member.node, "end", {"smallest_share": smallest}, lambda _: True, "start_timeout")
+            self.cluster.ask(member.node, EndFeed(smallest))
 
     def await_return(self, members: Sequence[Member], seconds: float | None, setting: str) -> None:
-        if self.wait(lambda: all(each.report.get("returned") for each in members), seconds):
+        if self.wait(lambda: all(each.report.returned for each in members), seconds):
             return
-        late = next(each for each in members if not each.report.get("returned"))
-        stack = self.refresh(late, with_stack=True).get("stack") or "  (it does not answer)"
+        late = next(each for each in members if not each.report.returned)
+        stack = (self.refresh(late, with_stack=True) or NO_REPORT).stack or "  (it does not answer)"
         raise ClusterError(
             f"The function of {late} has not returned after {spell_duration(seconds or 0)}. If it is only slow, "
             f"raise `{setting}`. It is at:\n{stack}"
         )
 
     def result_of(self, member: Member) -> Any:
-        blob = self.cluster.transfer(
-            member.node, lambda client, timeout: client.get("take_blob", timeout, name="result")
-        )
-        return verify(blob, self.reply_key)
+        return verify(b"".join(self.cluster.download(member.node, TakeBlob("result"))), self.reply_key)
 
     def fail(self, error: StreamfitError) -> None:
         """The nodes pass it on to their tasks, which may belong to a job of the user's."""
@@ -170,7 +184,7 @@ class Nodes:
         log.error("%s", error)
         for member in self.members:
             with suppress(*WireError):
-                member.node.program.call("fail", 1.0, message=str(error))
+                member.node.program.call(FailFeed(str(error)))
 
     def close(self) -> None:
         if not self._closed.is_set():
@@ -178,7 +192,7 @@ class Nodes:
             atexit.unregister(self.close)
             if self._cluster:
                 self._cluster.stop()
-            self.desk.close()
+            self.server.close()
 
     @contextmanager
     def _starting(self) -> Iterator[None]:
@@ -191,10 +205,8 @@ class Nodes:
 
     def _prepare(self, node: Node) -> None:
         member = self.members[node.rank]
-        facts = {"driver": self.desk.peer, "reply_key": self.reply_key, "default_fs": self.default_fs}
-        member.info["port"] = self.cluster.command(
-            node, "prepare", role=member.role, transfer_timeout=self._transfer_timeout, **facts
-        )
+        prepare = Prepare(member.role, self.server.peer, self.default_fs, self._transfer_timeout, self.reply_key)
+        member.info = replace(member.info, port=self.cluster.command(node, prepare))
 
     def _share_out_gpus(self, arguments: Any) -> None:
         """All nodes choose before any function starts, so that all see the same GPUs to be free."""
@@ -203,7 +215,7 @@ class Nodes:
             return
         hosts: list[str] = []
         for member in (each for each in self.members if each.role.job_name != "ps"):
-            self.cluster.command(member.node, "take_gpus", count=int(count), neighbour=hosts.count(member.node.host))
+            self.cluster.command(member.node, TakeGpus(int(count), hosts.count(member.node.host)))
             hosts.append(member.node.host)
 
     def _watch(self, member: Member) -> None:
@@ -218,16 +230,18 @@ class Nodes:
 
     def _unconsumed(self, member: Member) -> str | None:
         silent = time.monotonic() - member.reported_at
-        if self.feed_timeout is None or max(silent, member.report.get("stalled", 0)) <= self.feed_timeout:
+        if self.feed_timeout is None or max(silent, member.report.stalled) <= self.feed_timeout:
             return None
         limit = f"for {spell_duration(self.feed_timeout)} (`feed_timeout`)"
         if not (report := self.refresh(member, with_stack=True)):
-            return f"{member} has not answered {limit}." if silent > max(self.feed_timeout, 2 * _CALL_SECONDS) else None
-        if report["stalled"] <= self.feed_timeout:
+            return (
+                f"{member} has not answered {limit}." if silent > max(self.feed_timeout, 2 * _REPORT_SECONDS) else None
+            )
+        if report.stalled <= self.feed_timeout:
             return None
         return (
-            f"The function of {member} has not consumed its feed {limit}: {report['waiting']:,} rows are unread, "
-            f"and {report['owed']:,} await a result. It is at:\n{report['stack']}"
+            f"The function of {member} has not consumed its feed {limit}: {report.waiting:,} rows are unread, "
+            f"and {report.owed:,} await a result. It is at:\n{report.stack}"
         )
 
 

@@ -6,12 +6,14 @@ import os
 import re
 import secrets
 import threading
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from streamfit.cluster.addresses import own_address, reserve_port
-from streamfit.cluster.transport import Peer, Server, WireError, to_bytes
+from streamfit.cluster.transport import Handlers, Peer, Server, WireError
 from streamfit.protocol.errors import ConfigError
 from streamfit.tfos.driver.files import HadoopFiles
+from streamfit.tfos.messages import DeleteFile, ListFiles, ListNodes, NodeInfo, ReadFile, RequestStop, WriteFile
 from streamfit.tfos.reservation import TFOS_SERVER_HOST, TFOS_SERVER_PORT, TOKEN_VARIABLE, own_tokens
 
 if TYPE_CHECKING:
@@ -21,17 +23,18 @@ _SHORTEST_TOKEN = 16
 
 
 class DriverServer:
-    def __init__(self, context: SparkContext) -> None:
+    """Answers the nodes' requests for files, and `reservation.Client`."""
+
+    def __init__(self, context: SparkContext, nodes: Callable[[], list[NodeInfo]]) -> None:
         self.stop_requested = threading.Event()
-        self.cluster_info: list[dict[str, Any]] = []
         files = HadoopFiles(context)
-        handlers: dict[str, Any] = {
-            "request_stop": self.stop_requested.set,
-            "cluster_info": lambda: self.cluster_info,
-            "names": files.names,
-            "read": files.read,
-            "write": lambda batches, location, name: files.write(location, name, to_bytes(batches)),
-            "delete": files.delete,
+        handlers: Handlers = {
+            RequestStop: lambda _: self.stop_requested.set(),
+            ListNodes: lambda _: nodes(),
+            ListFiles: lambda request: files.names(request.location),
+            ReadFile: lambda request: [files.read(request.location, request.name)],
+            WriteFile: lambda request, pieces: files.write(request.location, request.name, b"".join(pieces)),
+            DeleteFile: lambda request: files.delete(request.location, request.name),
         }
         conf = context.getConf()
         host = os.environ.get(TFOS_SERVER_HOST) or str(conf.get("spark.driver.host"))
@@ -67,7 +70,7 @@ def _token() -> str:
     return token
 
 
-def _listen(host: str, token: str, handlers: dict[str, Any]) -> Server:
+def _listen(host: str, token: str, handlers: Handlers) -> Server:
     setting = os.environ.get(TFOS_SERVER_PORT) or "0"
     if not (bounds := re.fullmatch(r"\s*([0-9]{1,5})\s*(?:-\s*([0-9]{1,5})\s*)?", setting)):
         raise ConfigError(f'{TFOS_SERVER_PORT} is {setting!r}, and should be a port or a range such as "9997-9999".')

@@ -9,13 +9,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from streamfit.cluster.transport import Client, Peer, WireError, to_batches
-from streamfit.protocol.errors import ConfigError
+from streamfit.cluster.transport import Client, Peer, WireError
+from streamfit.protocol.errors import ConfigError, StreamfitError
+from streamfit.protocol.messages import Timeout
+from streamfit.tfos.messages import DeleteFile, ListFiles, ReadFile, WriteFile
 from streamfit_connectors.filesystems.local import LocalFolder
 
 
 class Files(Protocol):
-    """A location is a folder with its scheme, and names are relative to it. Failures are OSErrors."""
+    """Hadoop files, by a folder's location with its scheme and a name within it. Failures are OSErrors."""
 
     def names(self, location: str) -> list[str]: ...
 
@@ -27,52 +29,53 @@ class Files(Protocol):
 
 
 class DriverClient:
+    """A node's `Files`, which the driver reads and writes for it."""
+
     def __init__(self, driver: Peer, scratch: Path, timeout: float) -> None:
-        self._driver = Client(driver)
-        self._timeout = timeout
+        self._driver = Client(driver, {Timeout.NETWORK: timeout})
         self.scratch = scratch
 
     def names(self, location: str) -> list[str]:
         with _as_os_error(location):
-            return self._driver.call("names", self._timeout, location=location)
+            return self._driver.call(ListFiles(location))
 
     def read(self, location: str, name: str) -> bytes:
         with _as_os_error(f"{location}/{name}"):
-            return self._driver.get("read", self._timeout, location=location, name=name)
+            return self._driver.read(ReadFile(location, name))
 
     def write(self, location: str, name: str, data: bytes) -> None:
         with _as_os_error(f"{location}/{name}"):
-            self._driver.put("write", self._timeout, list(to_batches(data)), location=location, name=name)
+            self._driver.upload(WriteFile(location, name), [data])
 
     def delete(self, location: str, name: str) -> None:
         with _as_os_error(f"{location}/{name}"):
-            self._driver.call("delete", self._timeout, location=location, name=name)
+            self._driver.call(DeleteFile(location, name))
 
 
-_link: DriverClient | None = None
+_client: DriverClient | None = None
 
 
 def connect(driver: Peer, scratch: Path, timeout: float) -> None:
     """A process is one node, and `compat.export_saved_model` is given no `ctx` to find the driver by."""
-    global _link
-    _link = DriverClient(driver, scratch, timeout)
+    global _client
+    _client = DriverClient(driver, scratch, timeout)
 
 
-def current_link() -> DriverClient:
-    if _link is None:
+def current_client() -> DriverClient:
+    if _client is None:
         raise ConfigError("Hadoop paths can be reached only from a function that TFCluster or TFParallel runs.")
-    return _link
+    return _client
 
 
 def files_of_this_process() -> Files:
-    if _link:
-        return _link
+    if _client:
+        return _client
     from pyspark import SparkContext
 
     from streamfit.tfos.driver.files import HadoopFiles
 
     context: Any = SparkContext._active_spark_context
-    return HadoopFiles(context) if context else current_link()
+    return HadoopFiles(context) if context else current_client()
 
 
 def files_under(folder: Path) -> Mapping[str, Path]:
@@ -104,6 +107,6 @@ def written_to(location: str) -> Iterator[Path]:
 def _as_os_error(place: str) -> Iterator[None]:
     try:
         yield
-    except WireError as error:
+    except (StreamfitError, *WireError) as error:
         reason = str(error).partition(". Detail:")[0].partition("\n")[0]
         raise OSError(f"The driver could not reach {place}: {reason}") from None

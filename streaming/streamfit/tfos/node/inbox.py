@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamfit.tfos.marker import EndPartition
+from streamfit.tfos.messages import FunctionReport
 
 BUDGET_BYTES = 32 << 20
 """Tasks pause while an inbox holds more. It is a soft limit, so that a chunk reaches all nodes or none."""
@@ -76,7 +77,7 @@ class Results(queue.Queue[Any]):
 
 
 class Inbox:
-    """Rows stay pickled until they are wanted. It also passes for the `queue.Queue` that TensorFlowOnSpark used."""
+    """The rows that wait, pickled until they are wanted. It passes for TensorFlowOnSpark's `queue.Queue`."""
 
     def __init__(self, results: Results) -> None:
         self._results = results
@@ -89,7 +90,7 @@ class Inbox:
         self._last_moved = self._last_added = time.monotonic()
         self.closed = False
         self.smallest_share: int | None = None
-        """The fewest rows that any worker was dealt, which is known at the end."""
+        """The fewest rows that any worker was sent, which is known at the end."""
         self.waiting = self.taken = self.discarded = 0
 
     def add(self, data: bytes | list[Any], count: int, ticket: str | None = None, flushes: bool = False) -> None:
@@ -168,22 +169,21 @@ class Inbox:
         with self._changed:
             return self._changed.wait_for(lambda: not self.waiting, wait)
 
-    def account(self) -> dict[str, Any]:
-        """`oldest`, `quiet` and `stalled` are ages in seconds, as the hosts' clocks may differ."""
+    def report(self) -> FunctionReport:
         with self._changed:
             first = self._open if self._at < self._open.count else next(iter(self._chunks), None)
             owed = self._results.owed
             moved = max(self._last_moved, self._results.last_given)
-            return {
-                "waiting": self.waiting,
-                "taken": self.taken,
-                "discarded": self.discarded,
-                "owed": owed,
-                "closed": self.closed,
-                "oldest": time.time() - first.since if first and self.waiting else None,
-                "quiet": time.monotonic() - self._last_added,
-                "stalled": time.monotonic() - moved if (self.waiting or owed) and not self.closed else 0,
-            }
+            return FunctionReport(
+                waiting=self.waiting,
+                taken=self.taken,
+                discarded=self.discarded,
+                owed=owed,
+                closed=self.closed,
+                oldest=time.time() - first.since if first and self.waiting else None,
+                quiet=time.monotonic() - self._last_added,
+                stalled=time.monotonic() - moved if (self.waiting or owed) and not self.closed else 0,
+            )
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         if item is None:

@@ -8,17 +8,27 @@ import pickle
 import sys
 import threading
 import traceback
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pyspark import SparkFiles
 
 from streamfit.cluster.addresses import reserve_port
-from streamfit.cluster.transport import Peer, sign
-from streamfit.config.code import Code
+from streamfit.cluster.transport import Handlers, sign
 from streamfit.tfos import gpu_info
 from streamfit.tfos.alias import write_alias
+from streamfit.tfos.messages import (
+    AskReport,
+    EndFeed,
+    FailFeed,
+    FunctionReport,
+    Prepare,
+    Run,
+    StartTensorboard,
+    TakeGpus,
+    TensorBoard,
+)
 from streamfit.tfos.node import client
 from streamfit.tfos.node.receiving import Receiver
 from streamfit.tfos.node.tensorboard import start_tensorboard
@@ -30,31 +40,21 @@ if TYPE_CHECKING:
     from streamfit.worker.server import Runner
 
 
-@dataclass(frozen=True)
-class Role:
-    executor_id: int
-    job_name: str
-    task_index: int
-
-
-@dataclass(frozen=True)
-class Call:
-    function: Code
-    arguments: bytes
-    """Pickled, since they may need the function's modules."""
-    cluster_spec: dict[str, list[str]]
-    num_workers: int
-    release_port: bool
-    keeps_result: bool
-
-
 class Function:
+    """The node program that calls the user's function, and receives its feed meanwhile."""
+
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._manager = TFManager()
         self._inbox = self._manager.get_queue("input")
         self._returned = False
         self._error: str | None = None
+        self.commands: Handlers = {
+            Prepare: self._prepare,
+            TakeGpus: self._take_gpus,
+            StartTensorboard: self._start_tensorboard,
+            Run: self._run,
+        }
 
     def progress(self) -> int:
         return 0
@@ -62,37 +62,43 @@ class Function:
     def is_transient(self, error: BaseException) -> bool:
         return False
 
-    def prepare(self, role: Role, driver: Peer, reply_key: bytes, default_fs: str, transfer_timeout: float) -> int:
-        """Returns the port that is held for TensorFlow's server."""
-        folder = self._runner.folder
-        client.connect(driver, folder, transfer_timeout)
-        os.environ[TOKEN_VARIABLE] = driver.token
+    def _prepare(self, command: Prepare) -> int:
+        folder, role = self._runner.folder, command.role
+        client.connect(command.driver, folder, command.transfer_timeout)
+        os.environ[TOKEN_VARIABLE] = command.driver.token
         write_alias(folder / "tfspark.zip")
         sys.path.insert(0, str(folder / "tfspark.zip"))
-        SparkFiles._root_directory, SparkFiles._is_running_on_worker = self._runner.orders.spark_files, True
-        self._reply_key = reply_key
-        self._receiver = Receiver(self._inbox, self._manager.get_queue("output"), reply_key)
-        self._runner.handlers.update(
-            self._receiver.handlers(), report=self._report, end=self._inbox.end, fail=self._fail
-        )
-        socket = reserve_port(self._runner.orders.host, int(os.environ.get("TENSORFLOW_PORT", 0)))
+        SparkFiles._root_directory, SparkFiles._is_running_on_worker = self._runner.config.spark_files, True
+        self._reply_key = command.reply_key
+        self._receiver = Receiver(self._inbox, self._manager.get_queue("output"), command.reply_key)
+        self._runner.handlers |= self._receiver.handlers() | {
+            AskReport: self._report,
+            EndFeed: lambda request: self._inbox.end(request.smallest_share),
+            FailFeed: lambda request: self._fail(request.message),
+        }
+        socket = reserve_port(self._runner.config.host, int(os.environ.get("TENSORFLOW_PORT", 0)))
         self._context = TFNodeContext(
-            role.executor_id, role.job_name, role.task_index, {}, default_fs, str(Path.cwd()), self._manager, socket
+            role.executor_id,
+            role.job_name,
+            role.task_index,
+            {},
+            command.default_fs,
+            str(Path.cwd()),
+            self._manager,
+            socket,
         )
         return socket.getsockname()[1]
 
-    def take_gpus(self, count: int, neighbour: int) -> None:
-        """For a node that Spark gave none, on a host whose GPUs Spark does not manage."""
+    def _take_gpus(self, command: TakeGpus) -> None:
         if gpu_info.is_gpu_available():
-            os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu_info.get_gpus(count, neighbour))
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu_info.get_gpus(command.count, command.neighbour))
 
-    def tensorboard(self, log_dir: str | None, timeout: float) -> dict[str, int]:
-        folder = log_dir or f"tensorboard_{self._context.executor_id}"
+    def _start_tensorboard(self, command: StartTensorboard) -> TensorBoard:
+        folder = command.log_dir or f"tensorboard_{self._context.executor_id}"
         local = self._context.synced_dir(folder) if client.is_hadoop(folder) else str(client.local_form(folder))
-        return start_tensorboard(self._runner.orders.host, local, timeout)
+        return start_tensorboard(self._runner.config.host, local, command.timeout)
 
-    def run(self, call: Call) -> None:
-        """The driver learns the outcome from `report`."""
+    def _run(self, call: Run) -> None:
         try:
             try:
                 result = self._call(call)
@@ -111,7 +117,7 @@ class Function:
         self._inbox.close()
         self._returned = True
 
-    def _call(self, call: Call) -> Any:
+    def _call(self, call: Run) -> Any:
         context = self._context
         context.cluster_spec, context.num_workers = call.cluster_spec, call.num_workers
         if {"chief", "master"} & call.cluster_spec.keys():
@@ -128,11 +134,12 @@ class Function:
     def _fail(self, message: str) -> None:
         self._receiver.failure = self._receiver.failure or message
 
-    def _report(self, wait_for_drain: float = 0, with_stack: bool = False) -> dict[str, Any]:
-        self._inbox.is_drained(wait_for_drain)
-        outcome = {"returned": self._returned, "error": self._error}
-        outcome["terminated"] = self._manager.get("state") == "terminating"
-        return self._inbox.account() | outcome | ({"stack": _main_stack()} if with_stack else {})
+    def _report(self, request: AskReport) -> FunctionReport:
+        self._inbox.is_drained(request.wait_for_drain)
+        # Read before the inbox, so that a function that has returned is never shown with an open one.
+        returned, error, terminated = self._returned, self._error, self._manager.get("state") == "terminating"
+        stack = _main_stack() if request.with_stack else ""
+        return replace(self._inbox.report(), returned=returned, error=error, terminated=terminated, stack=stack)
 
 
 def _main_stack() -> str:

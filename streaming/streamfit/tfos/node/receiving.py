@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
-from streamfit.cluster.transport import sign
+from streamfit.cluster.transport import Handlers, sign
+from streamfit.protocol.messages import Pieces
+from streamfit.tfos.messages import Answers, AwaitRoom, Collect, InboxState, PlaceChunk, PutChunk
 from streamfit.tfos.node.inbox import Inbox, Results
-from streamfit.tfos.tasks.chunks import Piece
 
 _REMEMBERED = 20_000
 
@@ -25,7 +25,7 @@ class _Recent(OrderedDict[str, Any]):
 
 
 class Receiver:
-    """A `source` is one partition of one feed, and `number` counts its chunks."""
+    """Puts each of the tasks' chunks into the inbox once, and gives them their results."""
 
     def __init__(self, inbox: Inbox, results: Results, reply_key: bytes) -> None:
         self._inbox = inbox
@@ -35,40 +35,44 @@ class Receiver:
         self._accepted = _Recent()
         self._places = _Recent()
         self._replies = _Recent()
-        self._dealt = 0
+        self._placed = 0
         self.failure: str | None = None
 
-    def handlers(self) -> dict[str, Callable[..., Any]]:
-        return {"place": self.place, "put_chunk": self.put_chunk, "room": self.room, "collect": self.collect}
+    def handlers(self) -> Handlers:
+        return {
+            PlaceChunk: self.place,
+            PutChunk: self.put_chunk,
+            AwaitRoom: lambda request: self._state(request.wait),
+            Collect: self.collect,
+        }
 
-    def place(self, source: str, number: int, count: int) -> int | None:
-        """Where a chunk starts among all the rows that are dealt, or None if it has been. The lead is asked."""
+    def place(self, chunk: PlaceChunk) -> int | None:
         with self._lock:
-            last, start = self._places.get(source, (-1, 0))
-            if number > last:
-                start, self._dealt = self._dealt, self._dealt + count
-                self._places.note(source, (number, start))
-            return start if number >= last else None
+            last, start = self._places.get(chunk.source, (-1, 0))
+            if chunk.number > last:
+                start, self._placed = self._placed, self._placed + chunk.count
+                self._places.note(chunk.source, (chunk.number, start))
+            return start if chunk.number >= last else None
 
-    def put_chunk(self, source: str, number: int, pieces: list[Piece], answered: bool, last: bool) -> Any:
+    def put_chunk(self, chunk: PutChunk) -> InboxState:
         with self._lock:
-            if number > self._accepted.get(source, -1):
-                self._accepted.note(source, number)
-                for count, data in pieces:
-                    self._inbox.add(data, count, source if answered else None)
-                if answered and last:
-                    self._inbox.add([], 0, source, flushes=True)
-        return self.room(wait=0)
+            if chunk.number > self._accepted.get(chunk.source, -1):
+                self._accepted.note(chunk.source, chunk.number)
+                for count, data in chunk.pieces:
+                    self._inbox.add(data, count, chunk.source if chunk.answered else None)
+                if chunk.answered and chunk.last:
+                    self._inbox.add([], 0, chunk.source, flushes=True)
+        return self._state()
 
-    def room(self, wait: float) -> dict[str, Any]:
-        return {"room": self._inbox.has_room(wait), "closed": self._inbox.closed, "failure": self.failure}
-
-    def collect(self, source: str, known: int, wait: float) -> bytes:
-        """The results after the first `known`. The last ones are kept until the task shows that it has them."""
-        start, results = self._replies.pop(source, (known, []))
+    def collect(self, request: Collect) -> Pieces:
+        """The last results are kept until the task shows that it has them."""
+        start, results = self._replies.pop(request.source, (request.known, []))
         closed = self._inbox.closed  # read first, so that no result can come after it
-        if start < known or not results:
-            results = self._results.collect(source, wait)
+        if start < request.known or not results:
+            results = self._results.collect(request.source, request.wait)
         if results:
-            self._replies.note(source, (known, results))
-        return sign((results, self.room(wait=0) | {"closed": closed}), self._reply_key)
+            self._replies.note(request.source, (request.known, results))
+        return [sign(Answers(results, InboxState(self._inbox.has_room(), closed, self.failure)), self._reply_key)]
+
+    def _state(self, wait: float = 0) -> InboxState:
+        return InboxState(self._inbox.has_room(wait), self._inbox.closed, self.failure)

@@ -21,7 +21,7 @@ Stamps = dict[str, tuple[int, int]]
 
 
 class SyncedFolder:
-    """Sends only this node's changes, so several nodes can share a path as long as they write other files."""
+    """A local copy of a Hadoop folder. Only this node's changes go back, so nodes can write other files there."""
 
     def __init__(self, files: Files, location: str, local: Path) -> None:
         self._files = files
@@ -67,8 +67,10 @@ def _without_logs(stamps: Stamps) -> Stamps:
 
 
 class SyncedFolders:
-    def __init__(self, link: Callable[[], DriverClient]) -> None:
-        self._link = link
+    """A node's synced folders, each of which a thread keeps up to date."""
+
+    def __init__(self, driver: Callable[[], DriverClient]) -> None:
+        self._driver = driver
         self._folders: dict[str, SyncedFolder] = {}
 
     def open(self, location: str) -> Path:
@@ -77,8 +79,8 @@ class SyncedFolders:
             return local_form(location)
         location = location.rstrip("/")
         if location not in self._folders:
-            link = self._link()
-            folder = SyncedFolder(link, location, Path(tempfile.mkdtemp(prefix="synced-", dir=link.scratch)))
+            driver = self._driver()
+            folder = SyncedFolder(driver, location, Path(tempfile.mkdtemp(prefix="synced-", dir=driver.scratch)))
             self._folders[location] = folder
             threading.Thread(target=_keep_synced, args=(folder,), daemon=True).start()
         return self._folders[location].local

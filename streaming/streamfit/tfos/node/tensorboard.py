@@ -11,9 +11,10 @@ import time
 
 from streamfit.cluster.addresses import reserve_port
 from streamfit.protocol.errors import ClusterError, ConfigError
+from streamfit.tfos.messages import TensorBoard
 
 
-def start_tensorboard(host: str, log_dir: str, timeout: float) -> dict[str, int]:
+def start_tensorboard(host: str, log_dir: str, timeout: float) -> TensorBoard:
     if importlib.util.find_spec("tensorboard") is None:
         raise ConfigError(f"TensorBoard is not installed on {host}. Install streamfit[tensorboard] for the executors.")
     with reserve_port(host, int(os.environ.get("TENSORBOARD_PORT", 0))) as reserved:
@@ -27,6 +28,6 @@ def start_tensorboard(host: str, log_dir: str, timeout: float) -> dict[str, int]
         except OSError:
             time.sleep(0.1)
         else:
-            return {"tb_pid": process.pid, "tb_port": port}
+            return TensorBoard(process.pid, port)
     late = " within `reservation_timeout`" if process.poll() is None else ""
     raise ClusterError(f"TensorBoard did not open port {port}{late}. The executor's stderr has its output.")

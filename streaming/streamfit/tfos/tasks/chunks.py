@@ -10,8 +10,8 @@ from typing import Any
 
 from pyspark import cloudpickle
 
-Piece = tuple[int, bytes]
-"""A number of rows, and their list, pickled."""
+from streamfit.tfos.messages import Piece
+
 _PIECE_BYTES = 64 << 10
 _PIECE_ROWS = 128
 _SHARE_BYTES = 2 << 20
@@ -23,7 +23,7 @@ def pieces_of(rows: Iterable[Any]) -> Iterator[Piece]:
     remaining, size = iter(rows), 1
     while taken := list(itertools.islice(remaining, size)):
         yield (piece := _piece(taken))
-        size = min(_PIECE_BYTES * len(taken) // len(piece[1]) + 1, _PIECE_ROWS)
+        size = min(_PIECE_BYTES * len(taken) // len(piece.data) + 1, _PIECE_ROWS)
 
 
 def chunks_of(pieces: Iterable[Piece], workers: int) -> Iterator[list[list[Piece]]]:
@@ -33,7 +33,7 @@ def chunks_of(pieces: Iterable[Piece], workers: int) -> Iterator[list[list[Piece
     for piece in itertools.chain(pieces, [None]):
         if piece:
             held.append(piece)
-            rows, size = rows + piece[0], size + len(piece[1])
+            rows, size = rows + piece.rows, size + len(piece.data)
         if rows and (piece is None or size >= _SHARE_BYTES * workers or rows >= _SHARE_ROWS * workers):
             yield [_take(held, len(range(rank, rows, workers))) for rank in range(workers)]
             rows = size = 0
@@ -46,14 +46,14 @@ def count_rows(pieces: Iterable[Piece]) -> int:
 def _take(held: deque[Piece], wanted: int) -> list[Piece]:
     share = []
     while wanted:
-        if (piece := held.popleft())[0] > wanted:
-            rows = pickle.loads(piece[1])
+        if (piece := held.popleft()).rows > wanted:
+            rows = pickle.loads(piece.data)
             piece = _piece(rows[:wanted])
             held.appendleft(_piece(rows[wanted:]))
         share.append(piece)
-        wanted -= piece[0]
+        wanted -= piece.rows
     return share
 
 
 def _piece(rows: list[Any]) -> Piece:
-    return len(rows), cloudpickle.dumps(rows, pickle.HIGHEST_PROTOCOL)
+    return Piece(len(rows), cloudpickle.dumps(rows, pickle.HIGHEST_PROTOCOL))

@@ -16,27 +16,30 @@ from streamfit.cluster.transport import Client, Peer, WireError, verify
 from streamfit.ingest.frames import partition_number
 from streamfit.ingest.heap import freeze_imports
 from streamfit.protocol.errors import ClusterError
-from streamfit.tfos.tasks.chunks import Piece, chunks_of, count_rows, pieces_of
+from streamfit.protocol.messages import R, Request
+from streamfit.tfos.messages import Answers, AwaitRoom, Collect, InboxState, Piece, PlaceChunk, PutChunk
+from streamfit.tfos.tasks.chunks import chunks_of, count_rows, pieces_of
 
-_CALL_SECONDS = 30.0
 _WAIT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
 class Feeder:
+    """The functions that Spark's tasks run on a partition."""
+
     workers: tuple[Peer, ...]
     timeout: float
     reply_key: bytes = field(repr=False)
     name: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     def train(self, rows: Iterable[Any]) -> None:
-        self._deal(pieces_of(rows))
+        self._send(pieces_of(rows))
 
     def train_pickled(self, batches: Iterable[bytes]) -> None:
         """For rows that Spark holds as pickled lists, which then need not be pickled again."""
-        self._deal((len(pickle.loads(batch)), batch) for batch in batches)
+        self._send(Piece(len(pickle.loads(batch)), batch) for batch in batches)
 
-    def _deal(self, pieces: Iterable[Piece]) -> None:
+    def _send(self, pieces: Iterable[Piece]) -> None:
         """Spare rows go round the workers across all partitions, so their shares differ by one at most."""
         freeze_imports("feeding")
         source = f"{self.name} {partition_number()}"
@@ -46,12 +49,14 @@ class Feeder:
                 # Waiting in mid-chunk could starve a worker that the full one waits for in an all-reduce.
                 for worker in reading:
                     while not worker.has_room:
-                        worker.note(worker.call("room", wait=_WAIT_SECONDS))
+                        worker.note(worker.call(AwaitRoom(_WAIT_SECONDS)))
                 if not (reading := [worker for worker in reading if not worker.is_closed]):
                     return
                 count = sum(map(count_rows, chunk))
-                start = lead.call("place", source=source, number=number, count=count) if len(chunk) > 1 else 0
-                for turn, worker in enumerate(reading if start is not None else ()):
+                start = lead.call(PlaceChunk(source, number, count)) if len(chunk) > 1 else 0
+                if start is None:
+                    continue
+                for turn, worker in enumerate(reading):
                     shares = chunk[(turn - start) % len(reading) :: len(reading)]
                     worker.put(source, number, [piece for share in shares for piece in share])
 
@@ -63,17 +68,15 @@ class Feeder:
 
             def collect(wait: float) -> list[Any]:
                 nonlocal received
-                reply = worker.ask(
-                    lambda client: client.get("collect", _CALL_SECONDS, **asked, known=received, wait=wait)
-                )
-                results, state = verify(reply, self.reply_key)
-                worker.note(state)
+                request = Collect(source, received, wait)
+                answers: Answers = verify(worker.ask(lambda client: client.read(request)), self.reply_key)
+                results = answers.results
+                worker.note(answers.inbox)
                 received += len(results)
                 if worker.is_closed and not results and received < sent:
                     raise ClusterError(f"The function stopped reading with {sent - received} rows unanswered.")
                 return results
 
-            asked = {"source": source}
             try:
                 for number, (pieces,) in enumerate(chunks_of(pieces_of(rows), 1)):
                     worker.put(source, number, pieces, answered=True)
@@ -97,17 +100,17 @@ class _Worker:
         self.is_closed = False
 
     def put(self, source: str, number: int, pieces: list[Piece], answered: bool = False, last: bool = False) -> None:
-        self.note(self.call("put_chunk", source=source, number=number, pieces=pieces, answered=answered, last=last))
+        self.note(self.call(PutChunk(source, number, pieces, answered, last)))
 
-    def note(self, state: dict[str, Any]) -> None:
-        if state["failure"]:
-            raise ClusterError(state["failure"])
-        self.has_room, self.is_closed = state["room"], state["closed"]
+    def note(self, state: InboxState) -> None:
+        if state.failure:
+            raise ClusterError(state.failure)
+        self.has_room, self.is_closed = state.has_room, state.is_closed
 
-    def call(self, name: str, /, **arguments: Any) -> Any:
-        return self.ask(lambda client: client.call(name, _CALL_SECONDS, **arguments))
+    def call(self, request: Request[R]) -> R:
+        return self.ask(lambda client: client.call(request))
 
-    def ask(self, request: Callable[[Client], Any]) -> Any:
+    def ask(self, request: Callable[[Client], R]) -> R:
         host, deadline = self._client.peer.host, time.monotonic() + self._timeout
         while True:
             try:

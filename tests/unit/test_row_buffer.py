@@ -1,4 +1,4 @@
-"""From dealt rows to each node's steps, without TensorFlow."""
+"""From routed rows to each node's steps, without TensorFlow."""
 
 import random
 
@@ -6,6 +6,8 @@ import pyarrow as pa
 import pytest
 
 from streamfit.protocol.schedule import Schedule, first_row_of
+from streamfit.protocol.splits import SplitReport
+from streamfit.protocol.training import AwaitSplits, PutRows, ReportSplits
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.rows import RowQueue
 from streamfit_connectors.records.contract import Column
@@ -16,18 +18,18 @@ def numbers(*values):
 
 
 @pytest.mark.parametrize("memory", [0, 20, 1 << 20])
-def test_only_the_attempt_that_sealed_first_counts_whether_or_not_rows_spill(tmp_path, memory):
-    staging = RowBuffer(tmp_path)
-    staging.open("now", memory)
-    staging.put_rows([numbers(1)], "now", (0,), attempt=7)
-    staging.put_rows([numbers(1, 2), numbers(3)], "now", (0,), attempt=8)
-    staging.seal("now", [{"key": [0], "attempt": 8}])
-    staging.put_rows([numbers(2, 3)], "now", (0,), attempt=7)
-    staging.seal("now", [{"key": [0], "attempt": 7}])
+def test_only_the_attempt_that_reported_first_counts_whether_or_not_rows_spill(tmp_path, memory):
+    buffer = RowBuffer(tmp_path)
+    buffer.open("now", memory)
+    buffer.put_rows(PutRows("now", (0,), 7), [numbers(1)])
+    buffer.put_rows(PutRows("now", (0,), 8), [numbers(1, 2), numbers(3)])
+    buffer.report(ReportSplits("now", [SplitReport((0,), attempt=8)]))
+    buffer.put_rows(PutRows("now", (0,), 7), [numbers(2, 3)])
+    buffer.report(ReportSplits("now", [SplitReport((0,), attempt=7)]))
 
-    (seal,) = staging.sealed("now", known=0, wait=0)["seals"]
+    (split,) = buffer.await_splits(AwaitSplits("now", known=0, wait=0)).splits
     queue = RowQueue([Column("n", "int64")])
-    queue.add(staging.rows((0,), seal["attempt"]))
+    queue.add(buffer.rows((0,), split.attempt))
 
     assert [queue.take(count)[0].tolist() for count in (1, 2)] == [[1], [2, 3]]
     with pytest.raises(LookupError):
@@ -52,11 +54,11 @@ def test_bytes_stay_narrow_only_while_no_wider_rows_join_them():
 
 
 def test_a_task_of_an_abandoned_attempt_adds_nothing(tmp_path):
-    staging = RowBuffer(tmp_path)
-    staging.open("now", 0)
+    buffer = RowBuffer(tmp_path)
+    buffer.open("now", 0)
 
     with pytest.raises(KeyError, match="is over"):
-        staging.put_rows([numbers(1)], "before", (0,), attempt=0)
+        buffer.put_rows(PutRows("before", (0,), 0), [numbers(1)])
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -72,8 +74,8 @@ def test_the_nodes_steps_add_up_to_the_same_minibatches_for_any_number_of_worker
             schedule.add(rows, rotation)
             mine += range(start + first_row_of(rank, rotation, workers), start + rows, workers)
             start += rows
-            while len(table := schedule.take(3, final=number == len(splits))):
-                steps += table[:, 1].tolist()
+            while len(step_plan := schedule.take(3, final=number == len(splits))):
+                steps += step_plan[:, 1].tolist()
         for minibatch, count in zip(minibatches, steps, strict=True):
             minibatch += [mine.pop(0) for _ in range(count)]
 

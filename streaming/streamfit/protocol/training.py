@@ -1,0 +1,160 @@
+"""The messages that bring a micro-batch's rows to the nodes, and train on them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from streamfit.protocol.messages import Command, Request, Timeout
+from streamfit.protocol.schema import Fields, Signature
+from streamfit.protocol.splits import Key, SplitReport
+
+
+class FindFreePort(Command[int], deadline=Timeout.START):
+    """Asks for a port at which the node can meet the others."""
+
+
+@dataclass(frozen=True)
+class BoundModel:
+    """How a node's model is fed, and what it consists of."""
+
+    signature: Signature
+    fingerprint: dict[str, list[list[str]]]
+
+
+class Bind(Command[BoundModel], deadline=Timeout.START):
+    """Fits the model to the source's columns, and creates all its variables."""
+
+    fields: Fields
+
+
+class WarmStart(Command[None], deadline=Timeout.STALL):
+    """Loads the weights of the Keras file in a blob."""
+
+    blob: str
+
+
+class Save(Command[list[str]], deadline=Timeout.STALL):
+    """Copies the state into blobs, each named `prefix` and a part's name. The reply lists the parts."""
+
+    prefix: str
+    delta: int | None = None
+
+
+class Load(Command[None], deadline=Timeout.STALL):
+    """Replaces the state with the parts in these blobs."""
+
+    parts: Sequence[str]
+
+
+class OpenAttempt(Command[None], deadline=Timeout.STALL):
+    """Empties the row buffer for a new attempt at a micro-batch. Rows of any other attempt are then refused."""
+
+    attempt_id: str
+
+
+class PutRows(Request[None], deadline=Timeout.STALL):
+    """Comes from a task with a node's share of some rows of a split, as Arrow batches."""
+
+    attempt_id: str
+    key: Key
+    task_attempt: int
+
+
+class ReportSplits(Request[None], deadline=Timeout.STALL):
+    """Tells the chief that a task has sent all rows of these splits. A split's first report is the one that counts."""
+
+    attempt_id: str
+    splits: Sequence[SplitReport]
+
+
+class CloseAttempt(Request[None], deadline=Timeout.STALL):
+    """Tells the chief that Spark's job has ended, so that nobody need wait for more splits."""
+
+    attempt_id: str
+
+
+@dataclass(frozen=True)
+class NewSplits:
+    """The reports that the driver has not seen yet. `arrivals` grows for as long as tasks make progress."""
+
+    splits: list[SplitReport]
+    is_closed: bool
+    arrivals: int
+
+
+class AwaitSplits(Request[NewSplits], deadline=Timeout.STALL):
+    """Asks the chief for the reports after the first `known`, and waits up to `wait` seconds for one."""
+
+    attempt_id: str
+    known: int
+    wait: float
+
+
+class Begin(Command[None], deadline=Timeout.STALL):
+    """Starts training on the buffered rows, or starts on them again."""
+
+    xla: bool
+    check_every_step: bool
+
+
+class BeginScoring(Command[None], deadline=Timeout.STALL):
+    """Like `Begin`, but `Train` will only score the rows."""
+
+    in_training_mode: bool
+
+
+@dataclass(frozen=True)
+class SplitAssignment:
+    """A split that is next in the order of training, and the task attempt whose rows count."""
+
+    key: Key
+    task_attempt: int
+    rows: int
+    rotation: int
+
+
+class TryXla(Command[bool], deadline=Timeout.STALL):
+    """Asks whether XLA makes a step faster. It goes to the node that has the split's first row."""
+
+    split: SplitAssignment
+
+
+class StepLoss(NamedTuple):
+    """One step's loss, summed over its rows. Both are zero for a step that was dropped."""
+
+    total: float
+    rows: float
+
+
+class BaselineLoss(NamedTuple):
+    """The loss of predicting each label's running mean, and the lowest loss possible."""
+
+    loss: float
+    floor: float
+
+
+@dataclass(frozen=True)
+class TrainingReport:
+    """What came of training or scoring a micro-batch. Nodes differ only in `step_losses` and `baseline`."""
+
+    trained: int = 0
+    skipped: int = 0
+    steps: int = 0
+    dropped_steps: int = 0
+    finite: bool = True
+    """Whether the state is."""
+    step_losses: list[StepLoss] = field(default_factory=list)
+    baseline: BaselineLoss | None = None
+    metric_names: tuple[str, ...] = ()
+    scores: dict[str, float] = field(default_factory=dict)
+    recent: dict[str, float] = field(default_factory=dict)
+    overall: dict[str, float] = field(default_factory=dict)
+
+
+class Train(Command[TrainingReport | None], deadline=Timeout.STALL):
+    """Makes every step that the splits so far allow. Only the final one of a micro-batch gets a report."""
+
+    splits: Sequence[SplitAssignment]
+    final: bool

@@ -1,0 +1,71 @@
+"""The node program that trains a Keras model."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from streamfit.learning import state
+from streamfit.learning.binding import bind
+from streamfit.learning.collectives import Group
+from streamfit.learning.learner import Learner
+from streamfit.learning.models import build_model, refuse_own_step
+from streamfit.learning.roles import column_roles
+from streamfit.learning.warm_start import load_weights
+from streamfit.protocol.schema import LabelLayout
+from streamfit.protocol.training import BoundModel
+from streamfit.worker.training import Training
+from streamfit_connectors.records.contract import Column
+
+if TYPE_CHECKING:
+    from streamfit.worker.server import Runner
+
+_TRANSIENT = (
+    MemoryError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+    tf.errors.ResourceExhaustedError,
+    tf.errors.UnavailableError,
+)
+
+
+class KerasTraining(Training):
+    """Sets TensorFlow up, and builds the user's model and its learner."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        tempfile.tempdir = str(runner.folder)  # AutoGraph removes its files only at an exit that is not a kill
+        tf.config.threading.set_intra_op_parallelism_threads(runner.config.threads)
+        tf.config.threading.set_inter_op_parallelism_threads(runner.config.threads)
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+    def is_transient(self, error: BaseException) -> bool:
+        from_peer = isinstance(error, tf.errors.OpError) and "Collective ops is aborted" in error.message
+        return from_peer or isinstance(error, _TRANSIENT)
+
+    def build(self) -> None:
+        job = self.job
+        self._group = Group(job.rank, job.addresses)  # before any other use of TensorFlow
+        if job.settings.model.deterministic:
+            tf.config.experimental.enable_op_determinism()
+        self._builder = job.builder.load(self.runner.folder)
+        self._model = self._new_model()
+        refuse_own_step(self._model, self._group.size, job.settings.cluster.sync_every)
+
+    def bind(self, columns: list[Column]) -> tuple[Learner, BoundModel]:
+        settings = self.job.settings
+        self._model, signature = bind(self._model, self._new_model, columns, settings.model)
+        learner = Learner(self._model, signature, settings.model, self._group, settings.cluster.sync_every)
+        fingerprint = state.fingerprint(self._model) | column_roles(self._model, signature)
+        return learner, BoundModel(replace(signature, layout=LabelLayout()), fingerprint)
+
+    def warm_start(self, keras_file: bytes) -> None:
+        load_weights(self._model, keras_file, self.runner.folder)
+
+    def _new_model(self) -> Any:
+        return build_model(self._builder, self.job.settings.model.seed)
