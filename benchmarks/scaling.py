@@ -83,7 +83,7 @@ def overlap(spark: SparkSession, folder: Path, rounds: int) -> None:
         await_batches = watch(trainer)
         trainer.attach(stream, trigger=0)
         batches = await_batches(min(rounds, 2) + 1)[1:]
-        trainer._service.halt.forced.set()
+        trainer._service.stop(is_forced=True)
     gains = [sum(each.phases.values()) / each.seconds for each in batches]
     print(f"\nThe phases one after another, over the batch's time: {spread(gains, 2)}", flush=True)
 

@@ -138,8 +138,8 @@ class Trainer:
         """
         if not self._attached:
             raise ConfigError("Attach a stream first.")
-        if not self._service.ended.is_set():
-            self._service.feed.drive()
+        if self._service.source and not self._service.ended.is_set():
+            self._service.source.drive()
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._service.ended.wait(0.1):  # short waits let signals through
             if deadline is not None and time.monotonic() >= deadline:
@@ -149,7 +149,7 @@ class Trainer:
 
     def stop(self) -> None:
         """Ends the run. A batch in hand gets 15 seconds to commit, and then the model is published."""
-        self._service.halt.asked.set()
+        self._service.stop()
         if self._attached:
             self._service.ended.wait()
         self._observing.close()

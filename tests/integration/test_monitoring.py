@@ -42,7 +42,7 @@ def run(spark, kafka, tmp_path_factory):
             trainer.attach(source={"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"})
             await_rows(trainer, 1)
             yield trainer, folder
-            trainer._service.halt.forced.set()  # spares the last export
+            trainer._service.stop(is_forced=True)  # spares the last export
     finally:
         finished.set()
         producer.join()

@@ -4,11 +4,12 @@ import datetime as dt
 import math
 from collections import Counter
 
+from streamfit.protocol.ranges import Position
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.files.directory import files_at
 from streamfit.sources.transforms.transform import Output
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.formats import FormatOptions, make_format
 from tests.integration.harness import tallies

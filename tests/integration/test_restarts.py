@@ -15,11 +15,12 @@ SETTINGS = CheckpointSettings(path="unused")
 
 
 def test_half_a_checkpoint_is_refused_and_adopt_keeps_the_model(train_backlog, drops, checkpoint, tmp_path):
-    drop(drops, "a.csv", id_csv(range(10)))
-    train_backlog()
+    drop(drops, "a.csv", id_csv(range(5)))
+    drop(drops, "b.csv", id_csv(range(5, 10)))
+    train_backlog(source={"max_files_per_batch": 1})
 
     (checkpoint / "commits").rename(tmp_path / "commits")
-    with pytest.raises(streamfit.ConfigError, match=r"no model that learned them.*to train a new model"):
+    with pytest.raises(streamfit.ConfigError, match=r"no commit that names them.*to train a new model"):
         train_backlog()
     (tmp_path / "commits").rename(checkpoint / "commits")
 
@@ -28,8 +29,8 @@ def test_half_a_checkpoint_is_refused_and_adopt_keeps_the_model(train_backlog, d
     with pytest.raises(streamfit.ConfigError, match=r"the source is now .*elsewhere.*streamfit adopt"):
         train_backlog(source={"path": elsewhere})
 
-    shutil.rmtree(checkpoint / "spark")
-    with pytest.raises(streamfit.ConfigError, match=r"is gone.*streamfit adopt"):
+    shutil.rmtree(checkpoint / "ranges")
+    with pytest.raises(streamfit.ConfigError, match=r"range log .* is not whole.*streamfit adopt"):
         train_backlog()
 
     repairs.adopt(store_at(checkpoint), SETTINGS)

@@ -1,7 +1,7 @@
 """A faulty launch on the checkpoint of a running job is refused, and that job goes on."""
 
 from collections import Counter
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
@@ -69,7 +69,8 @@ def test_a_job_that_died_before_its_first_commit_may_be_corrected(checkpoint, mo
         signals.mark_ended(store, epoch)
     before = store.root.names("epochs")
 
-    with takeover.Takeover(store, Halt()) as launch:
+    with closing(takeover.Takeover(store, Halt())) as launch:
+        launch.ping()
         launch.require_same_source("file:/corrected")
 
     assert store.root.names("epochs") == before

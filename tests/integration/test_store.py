@@ -1,6 +1,5 @@
 """The contracts of folders and of the checkpoint store through Hadoop: on the local disk, and on real HDFS."""
 
-import json
 import uuid
 
 import pytest
@@ -96,6 +95,7 @@ def test_sparks_own_logs_are_read_across_a_compaction(spark, drops, tmp_path, ve
     assert (tmp_path / "query/offsets/2").read_text().startswith(f"v{version}")
     assert (tmp_path / "query/sources/0/1.compact").exists()
     assert (log.query_id(), log.last_planned(), log.last_committed()) == (query.id, 2, 2)
+    assert log.listed_through() == 2
     for batch, name in enumerate(names):
-        assert list(map(json.loads, log.end_offsets(batch))) == [{"logOffset": batch}]
+        assert log.file_offset(batch) == batch
         assert log.files(batch - 1, batch) == [(f"file:{drops}/{name}", 1000 * (1000 + batch))]

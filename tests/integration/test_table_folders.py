@@ -10,9 +10,8 @@ import pytest
 
 import streamfit
 from streamfit.config.sources import parse_source
-from streamfit.sources.choice import Attachment, choose_feed
+from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.files.directory import files_at
-from streamfit.sources.sampling import with_first_batch
 from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import open_folder
@@ -23,20 +22,17 @@ from tests.table_logs import Delta
 pytestmark = pytest.mark.filterwarnings("ignore:DStream is deprecated")
 
 
-def attachment(stream=None, **keys):
-    return Attachment(stream, parse_source(keys), False, False)
+def source_at(spark, root, stream=None, **keys):
+    return choose_source(spark, Attachment(stream, parse_source(keys), False, False), store_at(root), 0)
 
 
-def first_batch(spark, path, root, **keys):
+def first_batch(spark, path, root):
     """The names in the batch that a new job would begin with."""
-    described = with_first_batch(
-        spark, attachment(path=str(path), **keys), LocalFolder(root), NOTHING, 120, lambda batch, _: batch.describe()
-    )
-    return sorted(described.rpartition(": ")[2].split(", "))
+    return [file.name for file in source_at(spark, root, path=str(path)).sample(NOTHING).position.files]
 
 
 def waiting_files(spark, root, stream=None, **keys):
-    return choose_feed(spark, attachment(stream, **keys), LocalFolder(root), 0).gauge.measure(NOTHING).files
+    return source_at(spark, root, stream, **keys).lag_probe.measure(NOTHING.position).files
 
 
 @pytest.mark.parametrize("kind", ["files", "dstream"])
@@ -80,11 +76,12 @@ def test_a_summary_file_that_spark_has_already_logged_is_passed_over(spark, drop
     root = LocalFolder(checkpoint)
     root.create("spark/0/sources/0/0", "\n".join(["v1", *map(json.dumps, entries)]).encode())
     root.create("spark/0/offsets/0", b'v1\n{}\n{"logOffset":0}')
-    reading = choose_feed(spark, attachment(path=str(drops)), root, 0)._reading
+    source, submitted = source_at(spark, checkpoint, path=str(drops)), []
 
-    batch = reading.plan(None, NOTHING.position.model_copy(update={"batch": 0}), NOTHING)
+    source._submit = submitted.append
+    source._discover(source._log, 0, None)
 
-    assert batch.describe().endswith(": a.csv")
+    assert [[file.name for file in batch.range.files] for batch in submitted] == [["a.csv"]]
 
 
 def test_only_what_another_stream_has_committed_is_lag_or_input(spark, drops, tmp_path):

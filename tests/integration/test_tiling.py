@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from streamfit.protocol.ranges import Position
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.formats import FormatOptions, make_format
 from tests.integration.harness import drop, id_csv

@@ -14,13 +14,14 @@ from pyspark.sql import functions as F
 
 import streamfit
 from streamfit.ingest.decoding import raw_name
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import to_fields
 from streamfit.serving.predict.files import InputFiles
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.transforms.search import Search
 from streamfit.sources.transforms.transform import Output
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.conform import conform_objects
 from streamfit_connectors.records.contract import Column

@@ -10,7 +10,7 @@ from streamfit.observability.state import ServiceState
 from tests.support import wait_until
 
 
-class HangingGauge:
+class HangingProbe:
     """Each measurement waits for the test to give its answer, as a client that is cut off waits for its server."""
 
     interval = 0.0
@@ -29,24 +29,24 @@ class HangingGauge:
 
 
 def test_lag_is_absent_while_a_measurement_hangs_and_returns_with_its_answer(monkeypatch, caplog):
-    state, gauge = ServiceState(None), HangingGauge()
+    state, probe = ServiceState(None), HangingProbe()
     monkeypatch.setattr(monitor, "SHORTEST_LIMIT_SECONDS", 0.05)
-    gauge.answers.put(Lag(None, 0, 0))
-    watching = Monitor(gauge, state)
+    probe.answers.put(Lag(None, 0, 0))
+    watching = Monitor(probe, state)
     watching.start()
 
-    wait_until(lambda: gauge.answers.empty() and state.source_reachable is False, 10)
+    wait_until(lambda: probe.answers.empty() and state.source_reachable is False, 10)
     values = {family.name: family.samples[0].value for family in StateCollector(state).collect()}
     assert values["streamfit_source_reachable"] == 0
     assert [name for name in values if "feed_lag" in name] == []
     assert "has not answered" in caplog.text
 
     monkeypatch.setattr(monitor, "SHORTEST_LIMIT_SECONDS", 60)
-    gauge.answers.put(Lag(1.0, 14, 140))
+    probe.answers.put(Lag(1.0, 14, 140))
     wait_until(lambda: state.source_reachable)
     assert state.lag.files == 14
     for _ in range(2):
-        gauge.answers.put(Lag(None, 0, 0))
+        probe.answers.put(Lag(None, 0, 0))
     watching.stop(timeout=60)
 
 

@@ -11,9 +11,10 @@ from streamfit.ingest import files
 from streamfit.ingest.decoding import DECODED
 from streamfit.ingest.routing import BatchRouting, SplitReport
 from streamfit.protocol.errors import ClusterError
+from streamfit.protocol.ranges import Position
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.contract import Cause, Column, Reject
 from streamfit_connectors.records.formats import FormatOptions, make_format

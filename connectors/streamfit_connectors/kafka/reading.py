@@ -2,30 +2,63 @@
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING
 
 from streamfit_connectors.kafka.connector import require_connector
 from streamfit_connectors.kafka.credentials import Credentials, load_credentials
-from streamfit_connectors.kafka.offsets import format_offsets
+from streamfit_connectors.kafka.offsets import Offsets, Partition, format_offsets
 from streamfit_connectors.kafka.secrecy import Secret
 from streamfit_connectors.kafka.settings import KafkaOptions
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
+EARLIEST = -2
+"""As a starting offset, it stands for the oldest that the partition has."""
 _REDACTION = "spark.sql.redaction.options.regex"
 _SECRET_OPTIONS = r"kafka\.(sasl\.jaas\.config|ssl\.keystore\.key)"
 
 
-def read_stream(spark: SparkSession, options: KafkaOptions, headers: bool = False) -> DataFrame:
-    """Spark's Kafka rows: key, value, topic, partition, offset, timestamp and, if asked, headers."""
+def read_stream(
+    spark: SparkSession, options: KafkaOptions, headers: bool = False, starting: Offsets | None = None
+) -> DataFrame:
+    """Returns Spark's Kafka rows: key, value, topic, partition, offset, timestamp and, if asked, headers.
+
+    `starting` replaces the setting of that name, and must have every partition.
+    """
+    keys = _prepared(spark, options, headers)
+    if starting is not None:
+        keys = _without(keys, "starting") | {"startingOffsets": format_offsets(starting) if starting else "earliest"}
+    return spark.readStream.format("kafka").options(**keys).load()
+
+
+def read_ranges(
+    spark: SparkSession, options: KafkaOptions, headers: bool, ranges: Mapping[Partition, range]
+) -> DataFrame:
+    """Returns the same rows for some offsets, with a task for each partition."""
+    assigned = {topic: [number for each, number in ranges if each == topic] for topic, _ in ranges}
+    keys = _without(_prepared(spark, options, headers), "starting", "subscribe", "maxOffsets") | {
+        "assign": json.dumps(assigned),
+        "startingOffsets": format_offsets({key: each.start for key, each in ranges.items()}),
+        "endingOffsets": format_offsets({key: each.stop for key, each in ranges.items()}),
+    }
+    return spark.read.format("kafka").options(**keys).load()
+
+
+def _prepared(spark: SparkSession, options: KafkaOptions, headers: bool) -> dict[str, str]:
     require_connector(spark)
     # Spark's default redaction hides the secrets, but a cluster may have replaced it.
     redacted = spark.conf.get(_REDACTION) or "(?!)"
     if _SECRET_OPTIONS not in redacted:
         spark.conf.set(_REDACTION, f"{redacted}|{_SECRET_OPTIONS}")
-    return spark.readStream.format("kafka").options(**spark_options(options), includeHeaders=headers).load()
+    return spark_options(options) | {"includeHeaders": str(headers).lower()}
+
+
+def _without(keys: dict[str, str], *prefixes: str) -> dict[str, str]:
+    return {key: value for key, value in keys.items() if not key.startswith(prefixes)}
 
 
 def spark_options(options: KafkaOptions) -> dict[str, str]:

@@ -67,7 +67,7 @@ def history(file: Path, as_json: bool) -> None:
             each.kind,
             f"{each.rows.trained:,}",
             spell_scores(each.scores),
-            harmless(each.position.spelled()),
+            harmless(each.position.spelled(most_files=3 if each.kind == "batch" else 0)),
         )
         for each in commits
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import signal
@@ -15,8 +16,8 @@ from streamfit.cli import json_logs
 from streamfit.cli.launching.launcher import REMOTE_VARIABLE
 from streamfit.cli.session import spark_session, training_conf
 from streamfit.cli.terminal import progress, show_messages, spell_scores
-from streamfit.cluster.halt import Halt
 from streamfit.config.job import Job, load_job
+from streamfit.engine.service import Service
 from streamfit.protocol.errors import StreamfitError
 from streamfit.trainer import Trainer
 
@@ -54,17 +55,14 @@ def running(job: Job, until_idle: bool, verbose: bool, as_json: bool = False) ->
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with spark_session(training_conf(job), verbose) as spark:
         trainer = Trainer._of_job(spark, builder, job.settings)
-        _stop_on_signals(trainer._service.halt)  # after Spark has installed its own handler
+        _stop_on_signals(trainer._service)  # after Spark has installed its own handler
         with progress(trainer._state, as_json), trainer:
             trainer._attach(None, job.source, until_idle, job.file.parent)
             yield trainer
 
 
-def _stop_on_signals(halt: Halt) -> None:
+def _stop_on_signals(service: Service) -> None:
     """The first signal lets the batch in hand commit, and a second gives it up."""
-
-    def handle(*_: object) -> None:
-        (halt.forced if halt.asked.is_set() else halt.asked).set()
-
+    earlier = itertools.count()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
+        signal.signal(number, lambda *_: service.stop(is_forced=next(earlier) > 0))

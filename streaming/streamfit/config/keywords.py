@@ -20,6 +20,7 @@ _PLACES = {
     **{key: ("model", key) for key in ModelSettings.model_fields},
     **{key: ("cluster", key) for key in ClusterSettings.model_fields},
     **{"checkpoint" if key == "path" else key: ("checkpoint", key) for key in CheckpointSettings.model_fields},
+    "checkpoint_every": ("checkpoint", "every"),
     **{"publish" if key == "path" else f"publish_{key}": ("publish", key) for key in PublishSettings.model_fields},
     **{f"metrics_{key}": ("metrics", key) for key in MetricsSettings.model_fields},
 }

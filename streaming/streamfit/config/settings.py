@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from streamfit.config.quantities import Deadline, OptionalDeadline, Size
+from streamfit.config.quantities import Deadline, Interval, OptionalDeadline, Size
 
 ALL_INPUTS = "@inputs"
 """As `label`, it stands for the model's own inputs."""
@@ -156,6 +156,7 @@ class ClusterSettings(Section):
 
 class CheckpointSettings(Section):
     path: Location
+    every: Interval = 0
     keep: Count = 5
     keep_hourly: Annotated[int, Field(strict=True, ge=0)] = 0
     keep_daily: Annotated[int, Field(strict=True, ge=0)] = 0

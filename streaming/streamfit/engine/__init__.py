@@ -1,1 +1,1 @@
-"""What runs in the driver. `microbatch.py` holds the life of a micro-batch, and is the place to start."""
+"""What runs in the driver. `transitions.py` has the life of a run and of a micro-batch, and is the place to start."""

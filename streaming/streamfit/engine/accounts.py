@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from streamfit.ingest.routing import Key, SplitReport
-from streamfit.observability.state import RejectedCause
+from streamfit.observability.state import BatchDone, RejectedCause
 from streamfit.protocol.errors import Diverged, InputError
 from streamfit.protocol.training import TrainingReport
-from streamfit.sources.batch import Batch
+from streamfit.sources.batch import NOTHING_COMMITTED, Batch
 from streamfit.store.manifest import Manifest, Rows
 from streamfit_connectors.records.contract import Cause
 
@@ -21,11 +21,13 @@ _SKIP_EVIDENCE_STEPS = 20
 _MISFIT_RECORDS = 10
 _OF_THE_JOB = (Cause.MISSING_COLUMN, Cause.WRONG_FORMAT)
 _OF_RECORDS = (Cause.MALFORMED, Cause.MISSING_VALUE, Cause.BAD_VALUE, Cause.WRONG_LENGTH)
-NOTHING_COMMITTED = "Nothing was committed, so the corrected job will read this batch."
+_SAMPLE_PER_COMMIT = 10_000
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What became of one attempt's records."""
+
     rows: int
     """That reached the nodes."""
     causes: Counter[str]
@@ -34,8 +36,8 @@ class Outcome:
     report: TrainingReport
 
     @classmethod
-    def of(cls, batch: Batch, seals: Mapping[Key, SplitReport], report: TrainingReport | None) -> Outcome:
-        splits = [batch.own_rejects, *seals.values()]
+    def of(cls, batch: Batch, reports: Mapping[Key, SplitReport], report: TrainingReport | None) -> Outcome:
+        splits = [batch.own_rejects, *reports.values()]
         causes: Counter[str] = Counter()
         for split in splits:
             causes.update(split.causes)
@@ -46,7 +48,7 @@ class Outcome:
         sample[kept:] = [sample[index] for index in sorted(firsts.values()) if index >= kept]
         rejects = [
             {
-                "origin": batch.origin(each.place, each.position, seals),
+                "origin": batch.origin(each.place, each.position, reports),
                 "cause": str(each.cause),
                 "reason": each.reason,
                 "record": each.record,
@@ -68,8 +70,40 @@ class Outcome:
         ]
 
 
+@dataclass(frozen=True)
+class TrainedBatch:
+    """A batch that the nodes have learned, and that is not durable yet."""
+
+    manifest: Manifest
+    """The account after it. Only a commit gives it its number and its parts."""
+    changed_model: bool
+    rejects: Sequence[dict[str, Any]] = ()
+    causes: Sequence[RejectedCause] = ()
+    warnings: Sequence[str] = ()
+    seconds: float = 0
+    phases: Mapping[str, float] = field(default_factory=dict)
+
+    def done(self, commit: Manifest) -> BatchDone:
+        """Returns what observers are shown, once `commit` holds the batch."""
+        manifest = self.manifest.model_copy(update={key: getattr(commit, key) for key in ("sequence", "time", "parts")})
+        return BatchDone(manifest, self.seconds, self.phases, next(iter(self.rejects), None), self.causes)
+
+
+def combined(head: Manifest, batches: Sequence[TrainedBatch]) -> tuple[Manifest, list[dict[str, Any]]]:
+    """Returns the manifest and the sample of rejects for one commit of the batches after `head`."""
+    positions, last = [each.manifest.position for each in batches], batches[-1].manifest
+    span = {"start": positions[0].start, "files": tuple(file for each in positions for file in each.files)}
+    rows = sum((each.manifest.batch_rows for each in batches), Rows())
+    rejects: list[dict[str, Any]] = []
+    for batch in batches:  # past the limit, a batch keeps only the first of each cause
+        firsts = {each["cause"]: each for each in reversed(batch.rejects)}
+        rejects += batch.rejects if len(rejects) < _SAMPLE_PER_COMMIT else firsts.values()
+    update = {"position": last.position.model_copy(update=span), "batch_rows": rows, "parts": head.parts}
+    return last.model_copy(update=update), rejects
+
+
 def fail_if_all_rejected(outcome: Outcome) -> None:
-    """For a job that has never trained, where a wrong setting would otherwise reject the whole backlog."""
+    """Stops a job that has never trained, where a wrong setting would otherwise reject the whole backlog."""
     if outcome.rows:
         return
     of_records = sum(outcome.causes[cause] for cause in _OF_RECORDS) >= _MISFIT_RECORDS
@@ -90,7 +124,7 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
     report = outcome.report
     rows = Rows(trained=report.trained, skipped=report.skipped, rejected=outcome.causes.total())
     if rows.trained + rows.skipped != outcome.rows:
-        raise RuntimeError(f"{outcome.rows} rows were dealt, and the nodes account for {rows}.")
+        raise RuntimeError(f"{outcome.rows} rows were sent, and the nodes account for {rows}.")
     return head.model_copy(
         update={
             "kind": "batch",
@@ -112,7 +146,7 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
 
 
 def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
-    """Its record in `rejects/` outlives the commit, and tells which input to look at or to send again."""
+    """Counts a batch as skipped, with a record in `rejects/` that tells which input to look at or to send again."""
     record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": outcome.rows}
     record["position"] = batch.position.model_dump()
     return replace(outcome, report=TrainingReport(skipped=outcome.rows), rejects=[record, *outcome.rejects])

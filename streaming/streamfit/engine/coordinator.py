@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from enum import Enum, auto
 
 import numpy as np
 
@@ -26,7 +26,15 @@ from streamfit.protocol.training import (
 )
 
 _POLL_SECONDS = 0.5
-Purpose = Literal["train", "rehearse", "score", "count"]
+
+
+class Purpose(Enum):
+    """What the nodes do with the rows as they arrive."""
+
+    TRAIN = auto()
+    SCORE_IN_TRAINING_MODE = auto()
+    SCORE = auto()
+    COUNT = auto()
 
 
 class TrainingCoordinator(threading.Thread):
@@ -103,10 +111,10 @@ class TrainingCoordinator(threading.Thread):
         reports = [self.splits[key] for key in keys if self.splits[key].rows]
         assignments = [SplitAssignment(each.key, each.attempt, each.rows, each.rotation) for each in reports]
         self._assigned |= {each.key: each for each in assignments}
-        if self._purpose == "count" or not (assignments or (final and self._begun)):
+        if self._purpose is Purpose.COUNT or not (assignments or (final and self._begun)):
             return
-        if not self._begun and self._purpose != "train":
-            self._workers.begin_scoring(in_training_mode=self._purpose == "rehearse")
+        if not self._begun and self._purpose is not Purpose.TRAIN:
+            self._workers.begin_scoring(in_training_mode=self._purpose is Purpose.SCORE_IN_TRAINING_MODE)
         elif not self._begun:
             self._begin_training(assignments, check_every_step=False)
         self._begun = True

@@ -6,15 +6,15 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from streamfit.cluster.halt import Halt
+from streamfit.cluster.halt import Halt, Halted
 from streamfit.cluster.jobs import cancellable
 from streamfit.config.settings import Settings
-from streamfit.engine.accounts import NOTHING_COMMITTED
+from streamfit.engine.accounts import Outcome
 from streamfit.engine.coordinator import Purpose, TrainingCoordinator
 from streamfit.engine.workers import Workers
-from streamfit.protocol.errors import InputError, ModelError
+from streamfit.protocol.errors import ClusterError, InputError, ModelError, SourceError
 from streamfit.protocol.schema import to_fields
-from streamfit.sources.batch import Batch
+from streamfit.sources.batch import NOTHING_COMMITTED, Batch, require_labels
 from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import Names
@@ -25,42 +25,55 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class BatchLoader:
+    """Runs the Spark job that reads a batch, beside the coordinator that hands its splits to the nodes."""
+
     _context: SparkContext
     _settings: Settings
     _workers: Workers
     _halt: Halt
 
-    def stage(self, batch: Batch, head: Manifest, purpose: Purpose) -> TrainingCoordinator:
+    def load(self, batch: Batch, head: Manifest, purpose: Purpose) -> TrainingCoordinator:
+        """Returns the finished attempt, whose rows stay on the nodes until the next."""
         columns = self._columns(batch, head)
         started = time.monotonic()
-        rounds = self._read(batch, columns, purpose)
+        attempt = self._read(batch, columns, purpose)
         while batch.is_void:  # only under a transform, where nothing is trained before the job has ended
-            rounds.abandon()
+            attempt.abandon()
             with cancellable(self._context, "examine the batch", self._halt.forced.is_set):
                 batch.revise(self._settings.cluster.stall_timeout)
-            rounds = self._read(batch, columns, purpose)
-        rounds.loading_seconds = time.monotonic() - started
-        rounds.finish()
-        batch.require_complete(rounds.splits)
-        if columns is None and any(seal.rows for seal in rounds.splits.values()):
+            attempt = self._read(batch, columns, purpose)
+        attempt.loading_seconds = time.monotonic() - started
+        attempt.finish()
+        batch.require_complete(attempt.splits)
+        if columns is None and any(split.rows for split in attempt.splits.values()):
             raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
-        return rounds
+        return attempt
+
+    def score(self, batch: Batch, head: Manifest, in_training_mode: bool) -> Outcome:
+        """Scores a batch, and leaves the model as it is."""
+        attempt = self.load(batch, head, Purpose.SCORE_IN_TRAINING_MODE if in_training_mode else Purpose.SCORE)
+        return Outcome.of(batch, attempt.splits, attempt.report)
 
     def _read(self, batch: Batch, columns: tuple[Column, ...] | None, purpose: Purpose) -> TrainingCoordinator:
-        table = self._workers.open_attempt(
-            columns or tuple(Column(name, "string") for name in self._settings.model.labels)
-        )
-        rounds = TrainingCoordinator(self._workers, table, batch.order(), purpose if columns else "count")
-        rounds.start()
+        labels = tuple(Column(name, "string") for name in self._settings.model.labels)
+        routing = self._workers.open_attempt(columns or labels)
+        attempt = TrainingCoordinator(self._workers, routing, batch.order(), purpose if columns else Purpose.COUNT)
+        attempt.start()
         try:
-            with cancellable(self._context, "read the batch", lambda: rounds.failure is not None):
-                batch.stage(table)
+            with cancellable(self._context, "read the batch", lambda: attempt.failure is not None):
+                batch.send(routing)
         except BaseException as error:
-            rounds.abandon()
-            raise rounds.failure or error from None
-        if batch.is_void and rounds.failure:
-            raise rounds.failure
-        return rounds
+            attempt.abandon()
+            attempt.join()
+            if attempt.failure and not isinstance(attempt.failure, Halted):
+                raise attempt.failure from None
+            if type(error) is not ClusterError:
+                raise
+            self._workers.open_attempt(())  # only Spark's job has failed, if every node still answers
+            raise SourceError(str(error)) from None
+        if batch.is_void and attempt.failure:
+            raise attempt.failure
+        return attempt
 
     def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:
         """None while no record has shown what the source holds."""
@@ -89,8 +102,7 @@ class BatchLoader:
     def _fit(self, fields: list[Column]) -> None:
         """Binds the model to the source's columns. Labels come first, or a misspelt one would pass for a feature."""
         names = Names(field.name for field in fields)
-        if lacking := names.lacking([Column(name, "string") for name in self._settings.model.labels]):
-            raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")
+        require_labels(fields, self._settings.model.labels)
         self._workers.initialize_model(to_fields(fields))
         assert self._workers.signature is not None
         if lacking := names.lacking(self._workers.signature.columns):

@@ -1,11 +1,12 @@
-"""Opens a run, watches over it, and ends it in order."""
+"""A run of the engine: it gives each effect to the source, the nodes or the store, and posts what came of it."""
 
 from __future__ import annotations
 
+import logging
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -13,15 +14,31 @@ from streamfit.cluster.halt import Halt, Halted
 from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
+from streamfit.engine import events as e
+from streamfit.engine.batches import BatchTrainer
 from streamfit.engine.destinations import open_publishing, require_usable_root
-from streamfit.engine.microbatch import MicroBatches
+from streamfit.engine.loader import BatchLoader
 from streamfit.engine.publisher import Publisher
-from streamfit.engine.takeover import Takeover, announce_source, answer_pings
+from streamfit.engine.runner import Runner
+from streamfit.engine.state import State
+from streamfit.engine.takeover import Takeover, announce_source
+from streamfit.engine.watchdog import SPARK_HAS_STOPPED, Watchdog, has_stopped
 from streamfit.engine.workers import Workers
 from streamfit.observability.monitor import Monitor
 from streamfit.observability.state import ServiceState
-from streamfit.protocol.errors import CheckpointError, ClusterError, ConfigError, FeedTimeout, StreamfitError
-from streamfit.sources.choice import Attachment, choose_feed
+from streamfit.protocol.errors import (
+    CheckpointError,
+    ClusterError,
+    ConfigError,
+    Domain,
+    InputError,
+    StorageError,
+    StreamfitError,
+    transient_domain,
+)
+from streamfit.sources.batch import PendingBatch
+from streamfit.sources.choice import Attachment, choose_source
+from streamfit.sources.contract import StreamSource
 from streamfit.store import signals
 from streamfit.store.manifest import DamagedCommit
 from streamfit.store.reader import Store
@@ -31,250 +48,247 @@ from streamfit.store.writer import Writer
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
 
-GRACE_SECONDS = 15.0
-"""How long a stop waits for the batch in hand. Past that it is left for the next run."""
-_TICK_SECONDS = 0.1
-_STORE_POLL_SECONDS = 2.0
+log = logging.getLogger("streamfit")
+_POLL_SECONDS = 0.1
 _PICK_UP_SECONDS = 60.0
-_SHORTEST_COMMIT_DEADLINE = 300.0
-"""Beyond the Hadoop client's own timeouts, after which a commit can be tried again."""
 
 
 class Service:
+    """One run of a job. `transitions.py` decides what is done and when, and this class does it."""
+
     def __init__(
-        self, spark: SparkSession, builder: Code, settings: Settings, store: Store, state: ServiceState
+        self, spark: SparkSession, builder: Code, settings: Settings, store: Store, status: ServiceState
     ) -> None:
         self._spark = spark
         self._builder = builder
         self._settings = settings
         self._store = store
-        self._state = state
-        self.halt = Halt()
-        self.workers = Workers(spark.sparkContext, builder, settings, store, self.halt)
-        self.ended = threading.Event()
-        self.failure: BaseException | None = None
+        self._status = status
+        self._halt = Halt()
+        self.workers = Workers(spark.sparkContext, builder, settings, store, self._halt)
+        self._loader = BatchLoader(spark.sparkContext, settings, self.workers, self._halt)
+        state = State(settings.cluster, settings.checkpoint.every, publishes=settings.publish is not None)
+        self._runner = Runner(state, self._perform, self._observe)
+        self.ended = self._runner.ended
+        self.source: StreamSource | None = None
+        self._takeover = Takeover(store, self._halt)
+        self._writer: Writer | None = None
         self._monitor: Monitor | None = None
         self._publisher: Publisher | None = None
-        self._chores: dict[str, threading.Thread] = {}
-        self._next_store_poll = 0.0
-        self._catching_up = threading.Lock()
-        state.live_workers = lambda: self.workers.live
+        self._submitting = threading.Lock()
+        self._unfit_input: InputError | None = None
+        status.live_workers = lambda: self.workers.live
+        status.workers = settings.cluster.workers
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._runner.state.failure or (self._monitor.failure if self._monitor else None)
 
     def open(self, attached: Attachment, metrics_address: str) -> None:
-        try:
-            self._open(attached, metrics_address)
-        except BaseException as error:
-            self.workers.stop()
-            self._state.phase = "stopped"
-            self.ended.set()
+        """Starts the run, and returns once the stream is running. Raises if the job is refused."""
+        self._attached, self._metrics_address = attached, metrics_address
+        self._runner.start()
+        while not (self._runner.state.has_started or self.ended.wait(0.02)):
+            pass
+        # What the first batch would have shown is raised where that would be: by `await_termination`.
+        if (error := self.failure) and not self._runner.state.has_started and error is not self._unfit_input:
             if isinstance(error, DamagedCommit):
-                raise ConfigError(explain_damage(self._store, error)) from None
-            if isinstance(error, OSError):
-                raise CheckpointError(str(error)) from None
-            if not isinstance(error, Halted):
-                raise
+                raise ConfigError(explain_damage(self._store, error))
+            raise CheckpointError(str(error)) if isinstance(error, OSError) else error
 
-    def _open(self, attached: Attachment, metrics_address: str) -> None:
-        """The epoch comes last, so that a faulty second launch leaves a running service alone."""
-        require_usable_root(self._store.root)
-        head, parts = self._store.latest()
-        self._state.head = head
-        self.feed = choose_feed(self._spark, attached, self._store.root, head.position.generation)
-        self.feed.check(head)
-        with Takeover(self._store, self.halt) as takeover:
-            takeover.require_same_source(self.feed.source)
-            versions, holdout = open_publishing(self._spark, self._settings.publish, attached)
-            self.workers.restore(head, parts)
-            takeover.require_fit(self._spark, attached, self._settings, self.workers, head)
-        self._writer = Writer(self._store, self._settings.checkpoint)
+    def stop(self, is_forced: bool = False) -> None:
+        """Asks the run to end, and does not wait for that. A signal handler may call it."""
+        self._runner.post(e.StopAsked(is_forced=is_forced))
+
+    def _perform(self, effect: e.Effect) -> e.Event | None:
         try:
-            if self._writer.head.position.generation != head.position.generation:
-                raise StreamfitError("The model adopted a new stream while this run was starting. Start it again.")
-            self._state.head = self._writer.head
-            self.feed.prepare(self._writer.head)
-            announce_source(self._store, self._writer.epoch, self.feed.source)
-            signals.announce_address(self._store, self._writer.epoch, metrics_address)
-            self._batches = MicroBatches(
-                self._spark.sparkContext, self._settings, self.workers, self._writer, self._state, self.halt
-            )
-            if versions:
-                score = partial(self._batches.score, holdout) if holdout else None
-                self._publisher = Publisher(
-                    versions, self._writer, self._builder, self._settings, self._state, self.halt, score
-                )
-                self._publisher.make_up_for_rollback()
-            self._state.phase = "waiting"
-            self._state.last_data = self._state.inspected = time.monotonic()
-            self.feed.start(self._batches.offer)
-        except BaseException:
-            signals.mark_ended(self._store, self._writer.epoch)
-            raise
-        if self.feed.gauge:
-            self._monitor = Monitor(self.feed.gauge, self._state)
-            self._monitor.start()
-        threading.Thread(target=self._watch, name="streamfit-service", daemon=True).start()
-
-    def _watch(self) -> None:
-        """Calls nothing that could block, as a frozen JVM would hold it for ever."""
-        limit, silent = self._settings.cluster.stall_timeout, 0.0
-        self._chore("inspect", self._keep_inspecting)
-        while not self.halt.asked.wait(_TICK_SECONDS):
-            # Counted in ticks, so that a pause of this process is not blamed on the JVM.
-            silent = silent + _TICK_SECONDS if time.monotonic() - self._state.inspected > 1 else 0
-            if silent > limit:
-                self.halt.forced.set()
-                self._fail(ClusterError(f"Spark's JVM has not answered for {spell_duration(limit)} (`stall_timeout`)."))
-        self._close()
-
-    def _keep_inspecting(self) -> None:
-        while not self.halt.asked.is_set():
-            self._state.inspected = time.monotonic()
-            try:
-                self._inspect()
-            except Exception:
-                if not self.halt.asked.is_set():  # or it has only met the closing
-                    raise
-            self.halt.asked.wait(_TICK_SECONDS)
-
-    def _inspect(self) -> None:
-        """Never blocks on the store or the cluster: whatever might is a chore, on another thread."""
-        if failure := self._batches.failure or (self._monitor and self._monitor.failure):
-            raise failure
-        self._require_spark()
-        self._require_store_answers()
-        if time.monotonic() > self._next_store_poll:
-            self._next_store_poll = time.monotonic() + _STORE_POLL_SECONDS
-            self._chore("signals", self._read_signals)
-            if self._state.head.position.deferred:
-                self._chore("catch-up", self._catch_up)
-        if self._publisher and self._publisher.is_due():
-            self._chore("publish", self._publisher.publish)
-        if self._batches.busy.locked() or self._is_doing("restart"):
-            return
-        try:
-            if self.feed.has_ended():
-                self._chore("finish", self._finish)
-                return
-        except (StreamfitError, OSError) as error:
-            if not self._batches.failure:
-                self._chore("restart", lambda failed=error: self._restart_feed(failed))  # type: ignore[misc]
-            return
-        if self.workers.live < self._settings.cluster.workers:
-            self._chore("heal", self._batches.heal)
-        self._require_data()
-
-    def _require_spark(self) -> None:
-        try:
-            jsc = self._spark.sparkContext._jsc
-            stopped = jsc is None or jsc.sc().isStopped()
+            return self._dispatch(effect)
         except Exception:
-            stopped = True
-        if stopped:
-            self.halt.forced.set()
-            raise ClusterError("Spark has stopped. Everything up to the last commit is safe.")
+            self._halt.raise_if_forced()
+            if not has_stopped(self._spark.sparkContext):
+                raise
+            self._runner.post(e.StopAsked(ClusterError(SPARK_HAS_STOPPED), is_forced=True))
+            raise Halted from None
 
-    def _require_store_answers(self) -> None:
-        since = self._batches.waiting_for_store_since
-        limit = max(self._settings.cluster.stall_timeout, _SHORTEST_COMMIT_DEADLINE)
-        if since is not None and time.monotonic() - since > limit:
-            self.halt.forced.set()
-            raise CheckpointError(
-                f"A commit to {self._store.root.uri} has taken over {spell_duration(limit)} (`stall_timeout`)."
+    def _dispatch(self, effect: e.Effect) -> e.Event | None:
+        match effect:
+            case e.Validate():
+                return self._validate()
+            case e.Launch():
+                return self._launch()
+            case e.Fence():
+                return self._fence()
+            case e.RunSource():
+                return self._run_source()
+            case e.Log(batch):
+                assert self.source and self.source.ranges and batch.range  # noqa: PT018
+                self.source.ranges.append(batch.range)
+                return e.Logged()
+            case e.Restore(head, relaunch):
+                if relaunch:
+                    self.workers.stop()
+                self.workers.restore(head)
+                return e.Restored()
+            case e.Plan():
+                return self._batches.plan(effect)
+            case e.Train():
+                return self._batches.train(effect)
+            case e.TakeSnapshot():
+                return self._batches.take_snapshot(effect)
+            case e.Commit():
+                return self._batches.commit(effect)
+            case e.Score():
+                return self._score(effect)
+            case e.Publish() if self._publisher:
+                self._publisher.publish()
+                return e.Published()
+            case e.Close():
+                return self._close()
+            case e.Reply(reply, is_refusal):
+                reply.set_exception(Halted()) if is_refusal else reply.set_result(None)
+            case e.Report():
+                self._report(effect)
+            case e.ReportRetry(error, pause):
+                self._status.retries[str(transient_domain(error))] += 1
+                log.warning("%s\nTrying again in %s.", error, spell_duration(pause))
+            case e.Interrupt(is_forced):
+                self._halt.asked.set()
+                if is_forced:
+                    self._halt.forced.set()
+        return None
+
+    def _observe(self, state: State) -> None:
+        self._status.phase = state.phase
+
+    def _validate(self) -> e.Validated:
+        """Makes every check that needs no node."""
+        spark, store, settings = self._spark, self._store, self._settings
+        spark._jsparkSession.setActiveSession(spark._jsparkSession)  # transforms are called on this thread
+        require_usable_root(store.root)
+        head, _ = store.latest()
+        self._status.head = head
+        if not head.sequence:
+            store.require_no_lost_commits()
+        source = self.source = choose_source(spark, self._attached, store, head.position.generation)
+        source.validate(head)
+        self._takeover.ping()
+        self._takeover.require_same_source(source.name)
+        self._versions, self._holdout = open_publishing(spark, settings.publish, self._attached)
+        if settings.checkpoint.every and not source.ranges:
+            log.warning("This stream cannot be read again, so each batch is committed, and `every` has no effect.")
+        if not (head.model or self._takeover.may_replace_a_driver):
+            try:
+                source.require_labels(settings.model.labels, head)
+            except InputError as error:
+                self._unfit_input = error
+                raise
+        return e.Validated()
+
+    def _launch(self) -> e.Launched:
+        assert self.source is not None
+        head, parts = self._store.latest()
+        self.workers.restore(head, parts)
+        self._takeover.require_fit(self.source, self._loader, self._settings.model.labels, head)
+        self._takeover.close()
+        return e.Launched()
+
+    def _fence(self) -> e.Fenced:
+        """Comes last, so that a faulty second launch leaves a running service alone."""
+        source, store, status = self.source, self._store, self._status
+        assert source is not None
+        self._halt.sleep(0)
+        writer = self._writer = Writer(store, self._settings.checkpoint)
+        if writer.head.position.generation != status.head.position.generation:
+            raise StreamfitError("The model adopted a new stream while this run was starting. Start it again.")
+        status.head = writer.head
+        backlog = source.resume(writer.head, writer.token)
+        announce_source(store, writer.epoch, source.name)
+        signals.announce_address(store, writer.epoch, self._metrics_address)
+        self._batches = BatchTrainer(self._settings.model, self._loader, self.workers, writer, source.ranges)
+        if self._versions:
+            score = partial(self._runner.ask, e.ScoringAsked) if self._holdout else None
+            self._publisher = Publisher(
+                self._versions, writer, self._builder, self._settings, status, self._halt, score
             )
+            self._publisher.make_up_for_rollback()
+        status.last_data = time.monotonic()
+        watchdog = Watchdog(self._spark.sparkContext, writer, status, self._halt, self._runner.post)
+        watchdog.start(self._inspect, self._settings.cluster.stall_timeout)
+        return e.Fenced(writer.head, tuple(backlog))
 
-    def _require_data(self) -> None:
-        if (timeout := self._settings.cluster.feed_timeout) is None:
-            return
-        lag = self._state.lag
-        may_be_waiting = lag.pending if lag else self._monitor is not None
-        allowance = self.feed.trigger + _PICK_UP_SECONDS if may_be_waiting else 0
-        if time.monotonic() - self._state.last_data > timeout + allowance:
-            why = ", and the source cannot be reached" if self._state.source_reachable is False else ""
-            raise FeedTimeout(
-                f"No data came for {spell_duration(timeout)} (`feed_timeout`){why}. Everything before is committed."
-            )
-
-    def _read_signals(self) -> None:
-        with suppress(OSError):  # a batch will find out, and retry
-            self._writer.require_newest()
-            answer_pings(self._store, self._writer.epoch)
-            if signals.stop_is_requested(self._store, self._writer.epoch):
-                self.halt.asked.set()
-
-    def _catch_up(self) -> None:
-        with self._catching_up:
+    def _run_source(self) -> e.SourceEnded:
+        source, writer = self.source, self._writer
+        assert source is not None
+        assert writer is not None
+        try:
+            source.start(self._submit)
+            if source.lag_probe and not self._monitor:
+                self._monitor = Monitor(source.lag_probe, self._status)
+                self._monitor.start()
+            self._runner.post(e.SourceStarted())
+            while not source.poll():
+                self._halt.sleep(_POLL_SECONDS)
+        except (ClusterError, OSError) as error:
             try:
-                offer = self.feed.catch_up(self._state.head)
-            except OSError:  # lag shows it, and the next look may succeed
-                return
-            if offer:
-                self._batches.offer(offer)
+                writer.require_newest()  # two drivers may collide in Spark's checkpoint first
+                if transient_domain(error) is not Domain.SOURCE:
+                    writer.require_room()  # Spark writes there, and Java's errors have no errno
+            except OSError as unwritable:
+                if isinstance(unwritable, StorageError):
+                    raise
+            raise
+        finally:
+            if self._halt.forced.is_set():
+                source.stop()  # it may have started after the closing
+        return e.SourceEnded()
 
-    def _finish(self) -> None:
-        """Ends a run whose stream has ended."""
-        self._catch_up()
-        self.halt.asked.set()
+    def _submit(self, batch: PendingBatch) -> None:
+        with self._submitting:
+            self._runner.ask(partial(e.Submitted, batch))
 
-    def _restart_feed(self, error: Exception) -> None:
-        while True:
-            with suppress(OSError):
-                self._writer.require_newest()  # two drivers collide in Spark's log first
-            self._batches.pause_after(error)
-            try:
-                self.feed.start(self._batches.offer)
-            except (ClusterError, OSError) as again:
-                error = again
-            else:
-                self._state.phase = "waiting"
-                return
+    def _inspect(self) -> e.Event:
+        status, monitor = self._status, self._monitor
+        if monitor and monitor.failure:
+            raise monitor.failure
+        may_be_waiting = lag.pending if (lag := status.lag) else monitor is not None
+        return e.Inspected(
+            nodes_are_alive=self.workers.live >= self._settings.cluster.workers,
+            publish_is_due=bool(self._publisher and self._publisher.is_due()),
+            input_allowance=self._attached.source.trigger + _PICK_UP_SECONDS if may_be_waiting else 0,
+            source_is_reachable=status.source_reachable is not False,
+        )
 
-    def _is_doing(self, name: str) -> bool:
-        return name in self._chores and self._chores[name].is_alive()
+    def _score(self, effect: e.Score) -> e.Scored:
+        assert self._holdout is not None
+        try:
+            outcome = self._loader.score(self._holdout(effect.head), effect.head, in_training_mode=False)
+            effect.reply.set_result((effect.head, self._store.parts(effect.head), outcome))
+        except Exception as error:
+            effect.reply.set_exception(error)
+            return e.Scored(succeeded=False)
+        return e.Scored(succeeded=True)
 
-    def _chore(self, name: str, action: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                action()
-            except Exception as error:
-                self._fail(error)
+    def _report(self, effect: e.Report) -> None:
+        for batch in effect.batches:
+            for warning in batch.warnings:
+                log.warning("Batch %d: %s", batch.manifest.batches, warning)
+        *earlier, last = (batch.done(effect.head) for batch in effect.batches)
+        seconds = effect.commit_seconds
+        last = replace(last, seconds=last.seconds + seconds, phases={**last.phases, "commit": seconds})
+        self._status.committed(effect.head, [*earlier, last])
 
-        if not self._is_doing(name):
-            self._chores[name] = threading.Thread(target=run, name=f"streamfit-{name}", daemon=True)
-            self._chores[name].start()
-
-    def _fail(self, error: BaseException) -> None:
-        if not isinstance(error, Halted):
-            self.failure = self.failure or error
-        self.halt.asked.set()
-
-    def _publish_last(self, publisher: Publisher) -> None:
-        """It waits its turn behind one that is under way."""
-        self._chore("last", publisher.publish)
-        deadline = time.monotonic() + self._settings.cluster.stall_timeout
-        while self._is_doing("last") and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
-            pass
-
-    def _close(self) -> None:
+    def _close(self) -> e.Closed:
         """Each step has a deadline, as any of them may be waiting for a JVM or a store that has frozen."""
-        deadline = time.monotonic() + GRACE_SECONDS
-        while self._batches.busy.locked() and time.monotonic() < deadline and not self.halt.forced.wait(0.02):
-            pass
-        self.failure = self.failure or self._batches.failure
-        self._state.phase = "stopping"
-        if self._publisher and isinstance(self.failure, FeedTimeout | None):
-            if self._batches.busy.locked() and not self._is_doing("publish"):
-                self.workers.interrupt()  # the batch has had its time
-            self._publish_last(self._publisher)
-        self.halt.forced.set()
         self.workers.interrupt()
-        _within(10, self.feed.stop)
+        if self.source:
+            _within(10, self.source.stop)
         self.workers.interrupt()  # a start that was under way may have finished since
         if self._monitor:
             self._monitor.stop(timeout=10)
-            self.failure = self.failure or self._monitor.failure
-        _within(5, lambda: signals.mark_ended(self._store, self._writer.epoch))
-        self._state.phase = "stopped"
-        self.ended.set()
+        _within(5, self._takeover.close)
+        if writer := self._writer:
+            _within(5, lambda: signals.mark_ended(self._store, writer.epoch))
+        return e.Closed()
 
 
 def _within(seconds: float, action: Callable[[], None]) -> None:

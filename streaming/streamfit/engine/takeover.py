@@ -8,27 +8,18 @@ from __future__ import annotations
 
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self
 
 from streamfit.cluster.halt import Halt
-from streamfit.config.settings import Settings
 from streamfit.engine import accounts
 from streamfit.engine.loader import BatchLoader
-from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import ConfigError, InputError, ModelError
-from streamfit.sources.batch import Batch
-from streamfit.sources.choice import Attachment
-from streamfit.sources.frames import columns_for
-from streamfit.sources.sampling import with_first_batch
+from streamfit.sources.contract import StreamSource
 from streamfit.store import signals
 from streamfit.store.fencing import epoch_name
 from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
-from streamfit_connectors.records.contract import Column
-
-if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
 
 _ANSWER_SECONDS = 4.0
 """Two of a running driver's looks at its signals. Every restart after a crash waits this long, while nodes start."""
@@ -51,22 +42,27 @@ def answer_pings(store: Store, epoch: int) -> None:
 
 
 class Takeover:
-    """The checks that a launch must pass if another driver is running. Entering it pings that driver."""
+    """The checks that a launch must pass if another driver is running."""
 
     def __init__(self, store: Store, halt: Halt) -> None:
         self._store = store
         self._halt = halt
+        self._epoch: int | None = None
 
-    def __enter__(self) -> Self:
-        self._epoch = signals.unended_epoch(self._store)
-        self._ping = f"{epoch_name(self._epoch or 0)}.ping-{uuid.uuid4().hex}"
-        if self._epoch:
-            self._store.root.create(self._ping, b"")
+    @property
+    def may_replace_a_driver(self) -> bool:
+        return self._epoch is not None
+
+    def ping(self) -> None:
+        """Asks the latest run whether it is alive, unless it has marked its end."""
         self._pinged = time.monotonic()
-        return self
+        if epoch := signals.unended_epoch(self._store):
+            self._ping, self._epoch = f"{epoch_name(epoch)}.ping-{uuid.uuid4().hex}", epoch
+            self._store.root.create(self._ping, b"")
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._epoch:
+            self._epoch = None
             with suppress(OSError):  # the next claim clears it away
                 self._store.root.delete(self._ping)
 
@@ -80,25 +76,15 @@ class Takeover:
         if theirs != source and self._is_answered(_PATIENT_SECONDS):
             raise ConfigError(f"This job reads {source}, and the checkpoint's job reads {theirs}. {_LEFT_ALONE}")
 
-    def require_fit(
-        self, spark: SparkSession, attached: Attachment, settings: Settings, workers: Workers, head: Manifest
-    ) -> None:
+    def require_fit(self, source: StreamSource, loader: BatchLoader, labels: Sequence[str], head: Manifest) -> None:
         """Scores the source's oldest input, which tries the format, the transform, the label and the model."""
         if not self._is_answered(_ANSWER_SECONDS):
             return
-
-        def score(batch: Batch, start: Manifest) -> None:
-            rounds = BatchLoader(spark.sparkContext, settings, workers, self._halt).stage(batch, start, "rehearse")
-            workers.mark_state_stale()
-            accounts.fail_if_all_rejected(accounts.Outcome.of(batch, rounds.splits, rounds.report))
-
         try:
-            if attached.stream is None:
-                with_first_batch(spark, attached, self._store.root, head, settings.cluster.stall_timeout, score)
-            elif hasattr(attached.stream, "columns"):  # a user's own stream cannot be sampled
-                for label in settings.model.labels:
-                    if not columns_for(attached.stream, [Column(label, "string")]):
-                        raise InputError(f"For `label`, the DataFrame has no column {label}.")
+            if batch := source.sample(head):
+                accounts.fail_if_all_rejected(loader.score(batch, head, in_training_mode=True))
+            else:
+                source.require_labels(labels, head)
         except (ConfigError, InputError, ModelError) as error:
             raise type(error)(f"{error}\n{_LEFT_ALONE}") from None
 

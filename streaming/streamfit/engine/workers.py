@@ -101,10 +101,6 @@ class Workers:
     def begin_scoring(self, in_training_mode: bool) -> None:
         self.cluster.everywhere(BeginScoring(in_training_mode))
 
-    def mark_state_stale(self) -> None:
-        """After scoring alone, in case the model changes itself even then."""
-        self._holding = None
-
     @property
     def xla(self) -> bool | None:
         """None until it has been timed."""
@@ -126,7 +122,7 @@ class Workers:
         return self.snapshot(delta)()
 
     def committed(self, manifest: Manifest) -> None:
-        self._holding = manifest.parts
+        """Is called on the commit's thread, when the nodes may have trained further."""
         if manifest.parts:
             self._initial = None
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from streamfit.store.manifest import Manifest
+from streamfit.protocol.ranges import Position
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,8 @@ class LagProbe(Protocol):
 
     interval: float
 
-    def measure(self, head: Manifest) -> Lag | None:
-        """Raises OSError if the source cannot be reached, and StreamfitError if the run must end."""
-
-    def require_source(self) -> None:
-        """Raises InputError if the source is gone for good. Called before a failed stream restarts, on any thread."""
+    def measure(self, head: Position) -> Lag | None:
+        """Returns the input after `head`. Raises OSError if it cannot, and StreamfitError if the run must end."""
 
     def ignored_files(self) -> dict[str, int]:
         """How many files the stream will never read as they are now, by reason."""

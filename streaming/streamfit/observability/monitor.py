@@ -41,10 +41,10 @@ class AgeLimit:
 class Monitor(threading.Thread):
     """Keeps the state's lag current, or else absent."""
 
-    def __init__(self, gauge: LagProbe, state: ServiceState) -> None:
+    def __init__(self, probe: LagProbe, state: ServiceState) -> None:
         super().__init__(name="streamfit-lag", daemon=True)
         self.failure: StreamfitError | None = None
-        self._gauge = gauge
+        self._probe = probe
         self._state = state
         self._wake = threading.Event()
         self._stopping = False
@@ -59,12 +59,12 @@ class Monitor(threading.Thread):
                 self._measure()
                 if last:
                     break
-                self._wake.wait(self._gauge.interval)
+                self._wake.wait(self._probe.interval)
                 while not self._stopping and time.monotonic() < self._next_allowed:
                     time.sleep(0.01)
                 self._wake.clear()
         finally:
-            self._gauge.close()
+            self._probe.close()
 
     def stop(self, timeout: float) -> None:
         """Measures once more, which also mirrors the last commit."""
@@ -77,7 +77,7 @@ class Monitor(threading.Thread):
         started = time.monotonic()
         try:
             with self._expiring():
-                lag = self._gauge.measure(state.head)
+                lag = self._probe.measure(state.head.position)
         except StreamfitError as error:
             self.failure = error
         except Exception as error:
@@ -86,7 +86,7 @@ class Monitor(threading.Thread):
             seconds = time.monotonic() - started
             self._limit.record(seconds)
             state.lag, state.source_reachable = lag, True
-            state.ignored_files = self._gauge.ignored_files()
+            state.ignored_files = self._probe.ignored_files()
             self._next_allowed = started + min(seconds / _BUSY_AT_MOST, 30)
 
     @contextmanager

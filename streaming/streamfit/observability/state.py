@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any, Literal
 
 from streamfit.observability.lag import Lag
@@ -29,10 +30,12 @@ class RejectedCause:
 
 @dataclass(frozen=True)
 class BatchDone:
+    """A micro-batch that has become durable."""
+
     manifest: Manifest
     seconds: float
     phases: Mapping[str, float]
-    """Staging and training overlap, so these may add up to more than `seconds`."""
+    """Loading and training overlap, so these may add up to more than `seconds`."""
     first_reject: Mapping[str, Any] | None
     causes: Sequence[RejectedCause] = ()
     """The commonest first."""
@@ -40,7 +43,7 @@ class BatchDone:
 
 @dataclass
 class ServiceState:
-    """Each field is replaced whole, so that a reader needs no lock and never waits for training."""
+    """A run as its observers see it. Each field is replaced whole, so that a reader needs no lock."""
 
     feed_timeout: float | None
     phase: Phase = "starting"
@@ -60,25 +63,21 @@ class ServiceState:
     """By outcome; None if the job does not publish."""
     score_window: int = 0
     live_workers: Callable[[], int] = lambda: 0
-    can_train: Callable[[], bool] = lambda: True
-    """False from the moment that a node is lost or an attempt fails, until rows can flow again."""
+    workers: int = 0
     observers: list[Callable[[BatchDone], None]] = field(default_factory=list)
 
     @property
     def reported_phase(self) -> Phase:
-        """What metrics, probes and views show. A thread that is blocked on a lost node cannot update `phase`."""
-        return "recovering" if self.phase in ("waiting", "training") and not self.can_train() else self.phase
+        """What metrics, probes and views show. It follows a lost node before the engine has heard of the loss."""
+        is_short = self.phase in ("waiting", "training") and self.live_workers() < self.workers
+        return "recovering" if is_short else self.phase
 
-    def enter(self, phase: Phase) -> None:
-        """For a batch's thread, which may outlast the closing and must not undo it."""
-        if self.phase not in ("stopping", "stopped"):
-            self.phase = phase
-
-    def batch_done(self, done: BatchDone) -> None:
-        self.head = done.manifest
-        self.last_batch = done
-        for observer in self.observers:
+    def committed(self, head: Manifest, batches: Sequence[BatchDone]) -> None:
+        self.head, self.last_batch = head, batches[-1]
+        if head.batch_rows.read:
+            self.last_data = time.monotonic()
+        for done, observer in product(batches, self.observers):
             try:
                 observer(done)
-            except Exception:  # a closed terminal must not undo a commit
+            except Exception:  # a closed terminal must not end the run
                 log.debug("An observer failed", exc_info=True)

@@ -1,1 +1,1 @@
-"""The kinds of stream that the driver can be attached to, and how each one's batches are staged."""
+"""The kinds of stream that a job can read. `contract.py` says what each must do, and is the place to start."""

@@ -1,4 +1,4 @@
-"""What a feed hands to the driver."""
+"""What a source hands to the engine."""
 
 from __future__ import annotations
 
@@ -8,11 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
-from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.errors import InputError
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import Fields
 from streamfit.protocol.splits import SparkPartition, WholeFile
-from streamfit.store.manifest import Manifest, Position
+from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Column
+from streamfit_connectors.records.names import Names
+
+NOTHING_COMMITTED = "Nothing was committed, so the corrected job will read this batch."
 
 
 class Batch:
@@ -22,11 +26,13 @@ class Batch:
         self.position = position
         self.own_rejects = SplitReport(())
         """Input that planning found to be unusable, such as a file that has gone."""
+        self.commits_when_empty = True
+        """False for a DStream's batch, whose number is a time and need not be recorded."""
         self.lost_offsets = 0
         self.decoded_fields: Fields | None = None
         self.is_void = False
-        """Whether the rows of the last `stage` must be thrown away, and staged again after `revise`."""
-        self.count_lost: Callable[[Mapping[Key, SplitReport]], int] = lambda seals: 0
+        """Whether the rows of the last `send` must be thrown away, and sent again after `revise`."""
+        self.count_lost: Callable[[Mapping[Key, SplitReport]], int] = lambda splits: 0
         """Counts the offsets that were deleted after planning and before reading."""
 
     def fields(self, labels: Sequence[str], timeout: float, extended: bool = False) -> list[Column]:
@@ -37,52 +43,43 @@ class Batch:
         """
         raise NotImplementedError
 
-    def stage(self, table: BatchRouting) -> None:
-        """Runs the Spark job that deals and seals every split."""
+    def send(self, routing: BatchRouting) -> None:
+        """Runs the Spark job that sends the rows of every split to the nodes, and reports each split."""
         raise NotImplementedError
 
     def revise(self, timeout: float) -> None:
-        """Changes the plan after a `stage` that left `is_void` set, or raises if no change would help."""
+        """Changes the plan after a `send` that left `is_void` set, or raises if no change would help."""
 
     def order(self) -> Iterator[Key]:
         """The smallest keys, rising, as far as they are known now. The rest are trained after Spark's job."""
         return ((0, partition) for partition in itertools.count())
 
-    def require_complete(self, seals: Mapping[Key, SplitReport]) -> None:
+    def require_complete(self, splits: Mapping[Key, SplitReport]) -> None:
         """Raises if Spark passed over input without a word."""
-        self.lost_offsets += self.count_lost(seals)
+        self.lost_offsets += self.count_lost(splits)
 
     def describe(self) -> str:
-        """The input as a whole."""
-        return self.position.spelled()
+        """Names the batch's whole input."""
+        return self.position.spelled(most_files=None)
 
-    def origin(self, place: Any, position: int | None, seals: Mapping[Key, SplitReport]) -> str:
+    def origin(self, place: Any, position: int | None, splits: Mapping[Key, SplitReport]) -> str:
         where = place.uri if isinstance(place, WholeFile) else place
         if isinstance(place, SparkPartition):
             where = f"batch {self.position.batch}, partition {place.number}"
         return str(where) if position is None else f"{where}, row {position + 1}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PendingBatch:
-    """A micro-batch as Spark announces it, before anything is read."""
+    """A micro-batch of which nothing has been read yet."""
 
-    number: int
-    plan: Callable[[Manifest], Batch]
-    consecutive: bool = True
-    """False for a DStream, whose numbers are times, and whose empty batches leave no trace."""
-    skip: Callable[[], None] = lambda: None
+    plan: Callable[[Manifest], Batch | None]
+    """Plans an attempt from the model before it. None means that the model has the batch already."""
+    range: Position | None = None
+    """Its input, if that can be read again after Spark's callback has returned."""
 
-    @property
-    def commits_when_empty(self) -> bool:
-        return self.consecutive
 
-    def is_in(self, committed: Position) -> bool:
-        expected = 0 if committed.batch is None else committed.batch + 1
-        if self.consecutive and self.number not in (expected - 1, expected):
-            raise ConfigError(
-                f"Spark offers batch {self.number}, but the model needs batch {expected} next, so Spark's "
-                "checkpoint and the model's do not belong together. `streamfit adopt` keeps the model and "
-                "starts the stream afresh."
-            )
-        return self.number < expected
+def require_labels(fields: Sequence[Column], labels: Sequence[str]) -> None:
+    """Raises InputError unless the source's columns, if any are known, have every label."""
+    if fields and (lacking := Names(each.name for each in fields).lacking([Column(each, "string") for each in labels])):
+        raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")

@@ -1,40 +1,61 @@
-"""What the service asks of a stream."""
+"""What the engine asks of a source."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from streamfit.observability.lag import LagProbe
-from streamfit.sources.batch import PendingBatch
+from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
+from streamfit.store.ranges import RangeLog
+
+ADOPT = "`streamfit adopt` keeps the model and starts the stream afresh."
+Submit = Callable[[PendingBatch], None]
+"""Gives a batch to the engine, and blocks until the source may go on. It raises Halted if the run ends first.
+
+A batch with a range has then been logged, and any other has been committed.
+"""
 
 
-class Feed(Protocol):
-    gauge: LagProbe | None
-    trigger: float
-    source: str | None
+class StreamSource:
+    """A stream of micro-batches. `validate`, `resume` and `start` are called in that order, and `stop` at any time."""
+
+    name: str | None = None
     """The directory or the topics, if they are known."""
+    lag_probe: LagProbe | None = None
+    ranges: RangeLog | None = None
+    """None for a stream whose batches cannot be read again, and so must be committed in Spark's callback."""
 
-    def check(self, head: Manifest) -> None:
+    def validate(self, head: Manifest) -> None:
         """Refuses a source that is unusable, or that the model's position does not belong to.
 
-        It is called before the epoch is claimed, so it changes nothing, and another driver may still be committing.
+        It is called before the fencing token is claimed, so it changes nothing, and another driver may be committing.
         """
+        raise NotImplementedError
 
-    def prepare(self, head: Manifest) -> None:
-        """Readies Spark's checkpoint to go on from `head`. Called once, with the epoch held."""
+    def require_labels(self, labels: Sequence[str], head: Manifest) -> None:
+        """Raises InputError if the first batch will lack a label, where that can be told without the stream."""
 
-    def start(self, accept: Callable[[PendingBatch], None]) -> None:
-        """Also called after a failure. `accept` is called on Spark's thread."""
+    def sample(self, head: Manifest) -> Batch | None:
+        """Returns a batch of the oldest input, if it can be read without the stream. It changes nothing."""
+        return None
 
-    def catch_up(self, head: Manifest) -> PendingBatch | None:
-        """A batch of input that was deferred and is ready now, which Spark will not offer again."""
+    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
+        """Readies the source to go on from `head`, and returns the batches that were logged after it."""
+        raise NotImplementedError
+
+    def start(self, submit: Submit) -> None:
+        """Starts the stream, also after a failure."""
+        raise NotImplementedError
+
+    def poll(self) -> bool:
+        """Returns whether the stream has ended well, and raises if it has failed. It may submit deferred input."""
+        raise NotImplementedError
 
     def drive(self) -> None:
-        """The user is now waiting for the end, so whatever they have left unstarted may start."""
+        """Starts whatever the user has left unstarted, as they are now waiting for the end."""
 
-    def has_ended(self) -> bool:
-        """Whether the stream has ended well. Raises StreamfitError or OSError if it has failed."""
-
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Stops the stream for good. It does not raise, even if the JVM has gone."""
+        raise NotImplementedError

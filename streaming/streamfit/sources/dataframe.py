@@ -1,135 +1,121 @@
-"""A streaming DataFrame that the user built, with as much as can be learned of its source."""
+"""A user's streaming DataFrame as a source. Only Spark's checkpoint can replay its batches, so that is kept in step."""
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from streamfit.config.sources import DirectorySource, KafkaSource
-from streamfit.ingest.frames import ORIGIN
-from streamfit.protocol.errors import ConfigError
-from streamfit.protocol.splits import WholeFile
-from streamfit.sources.batch import Batch
-from streamfit.sources.files.batch import LOST
-from streamfit.sources.files.directory import gauge_of, guard_of, logged_files, relative_name
-from streamfit.sources.frames import FrameBatch
-from streamfit.sources.query import StreamSource
-from streamfit.store.manifest import Manifest, Position
-from streamfit_connectors.filesystems.locations import open_folder
-from streamfit_connectors.spark.logs import QueryLog, plain_uri
+from streamfit.protocol.errors import ConfigError, InputError
+from streamfit.protocol.ranges import DSTREAM, RANGE_LOG, Position
+from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.sources.contract import ADOPT, StreamSource, Submit
+from streamfit.sources.frames import columns_for
+from streamfit.sources.query import Query
+from streamfit.sources.upstream import Upstream
+from streamfit.store.fencing import FencingToken
+from streamfit.store.manifest import Manifest
+from streamfit.store.reader import Store
+from streamfit_connectors.records.contract import Column
+from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
-_FILE_PLACE = (
-    "format_string('%020d %s %020d', unix_millis(_metadata.file_modification_time) + 1000000000000000, "
-    "_metadata.file_path, _metadata.file_block_start)"
-)
-"""Sorts by date, name and block. The constant keeps dates before 1970 in order."""
-_KAFKA_PLACE = "format_string('%s %06d', topic, `partition`)"
 
+class DataFrameSource(StreamSource):
+    """Each batch is committed inside Spark's callback, and one that Spark repeats after a crash is skipped."""
 
-def read_own_frame(
-    stream: DataFrame, source: DirectorySource | KafkaSource | None, log: QueryLog, deterministic: bool
-) -> StreamSource:
-    leaves: Any = stream._jdf.queryExecution().analyzed().collectLeaves()
-    sources = [leaf for leaf in map(leaves.apply, range(leaves.size())) if leaf.isStreaming()]
-    kind = sources[0].getClass().getSimpleName() if len(sources) == 1 else None
-    if source and kind is None:
-        raise ConfigError("`source` describes one source, and this DataFrame reads several.")
-    if kind == "StreamingRelation" and (files := re.fullmatch(r"FileSource\[(.*)\]", sources[0].sourceName())):
-        path = source.path if isinstance(source, DirectorySource) else files[1]
-        if source or not re.search(r"[*?\[{]", path):
-            return _from_files(stream, path, sources[0].dataSource().options(), log, deterministic)
-    elif kind == "StreamingRelationV2" and (reading := _from_kafka(stream, source, log)):
-        return reading
-    elif source:
-        raise ConfigError(f'This DataFrame does not read from a source of kind "{source.kind}".')
-    return StreamSource(stream, lambda frame, position, _: FrameBatch(position, frame), may_hold_state=True)
+    def __init__(self, upstream: Upstream, store: Store, log: QueryLog, trigger: float | None) -> None:
+        self.name, self.lag_probe = upstream.name, upstream.lag_probe
+        self._upstream = upstream
+        self._store = store
+        self._log = log
+        self._trigger = trigger
+        self._query: Query | None = None
 
+    def validate(self, head: Manifest) -> None:
+        self._require_same_history(head.position)
+        self._upstream.validate(head.position)
 
-def _from_files(stream: DataFrame, path: str, options: Any, log: QueryLog, deterministic: bool) -> StreamSource:
-    spark = stream.sparkSession
-    folder = open_folder(path, spark.sparkContext)
-    glob = options.get("pathGlobFilter")
-    patterns = _alternatives(glob.get()) if glob.isDefined() else ["*"]
-    recursion = options.get("recursiveFileLookup")
-    recursive = recursion.isDefined() and recursion.get().lower() == "true"
-    guard = guard_of(spark, folder, log)
-    if deterministic:
-        spark.conf.set("spark.sql.files.minPartitionNum", "1")  # or blocks would follow the core count
+    def require_labels(self, labels: Sequence[str], head: Manifest) -> None:
+        for label in (each for each in labels if not columns_for(self._upstream.stream, [Column(each, "string")])):
+            raise InputError(f"For `label`, the DataFrame has no column {label}.")
 
-    def accepts(name: str) -> bool:
-        *folders, base = name.split("/")
-        if not recursive and not all("=" in each for each in folders):  # Spark enters only partition folders
-            return False
-        return not base.endswith("._COPYING_") and any(fnmatch.fnmatchcase(base, each) for each in patterns)
+    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
+        self._require_same_history(head.position)
+        # A first batch that was planned and never committed is replayed, unless the source has been corrected.
+        root, marker, name = self._store.root, f"spark/{head.position.generation}.source", (self.name or "").encode()
+        if head.position.batch is None and (root.info(marker) is None or root.read(marker) != name):
+            self._log.delete()
+            root.delete(marker)
+            root.create(marker, name)
+        return ()
 
-    def plan(frame: DataFrame, position: Position, head: Manifest) -> Batch:
-        position, logged = logged_files(log, position, head)
-        names = {relative_name(folder, file.uri): file.uri for file in logged}
-        guard.await_commits(list(names), head)
-        batch = FrameBatch(position, frame, _name_block)
-        for name, uri in names.items():
-            if folder.info(name) is None:
-                batch.own_rejects.reject(LOST, WholeFile(uri))
-        return batch
+    def start(self, submit: Submit) -> None:
+        stream = self._upstream.stream
 
-    marked = _with_origin(stream, _FILE_PLACE, "cast(null as long)")
-    return StreamSource(marked, plan, folder.uri, gauge_of(spark, folder, log, accepts), may_hold_state=True)
+        def on_batch(frame: DataFrame, number: int) -> None:
+            query_id = stream.sparkSession.sparkContext.getLocalProperty("sql.streaming.queryId")
+            position = Position(stream_id=query_id, source=self.name, batch=number)
+            submit(PendingBatch(partial(self._plan, frame, position)))
 
+        if self._query:
+            self._upstream.require_source()
+        self._query = Query(stream, self._log, self._trigger, on_batch)
 
-def _from_kafka(stream: DataFrame, source: Any, log: QueryLog) -> StreamSource | None:
-    from streamfit.sources.kafka.ledger import TopicLedger
-    from streamfit.sources.kafka.topics import name_message
-    from streamfit_connectors.kafka.recognition import recognise
-    from streamfit_connectors.kafka.subscription import Subscription
+    def poll(self) -> bool:
+        assert self._query is not None
+        return self._query.has_ended()
 
-    if (subscription := recognise(stream)) is None:
+    def stop(self) -> None:
+        if self._query:
+            self._query.stop()
+        self._upstream.close()
+
+    def _plan(self, frame: DataFrame, position: Position, head: Manifest) -> Batch | None:
+        before = head.position
+        assert position.batch is not None
+        if before.stream_id not in (None, position.stream_id):
+            raise ConfigError(f"Spark's checkpoint at {self._log.uri} was replaced during the run. {ADOPT}")
+        if position.batch == before.batch:
+            frame.write.format("noop").mode("append").save()  # a state store commits only for a batch that is read
+            return None
+        if position.batch != before.next_batch:
+            raise ConfigError(
+                f"Spark offers batch {position.batch}, but the model needs batch {before.next_batch} next, so Spark's "
+                f"checkpoint and the model's do not belong together. {ADOPT}"
+            )
+        position = position.model_copy(update={"end": self._upstream.end_of(position.batch)})
+        return self._upstream.plan(frame, position, before)
+
+    def _require_same_history(self, position: Position) -> None:
+        # In this order, since a running driver commits the model first and Spark's batch after it.
+        done, uri = self._log.last_committed(), self._store.root.uri
+        if done is not None and done >= position.next_batch:
+            position = self._store.head().position
+        if position.batch is not None and (problem := self._mismatch(position, done)):
+            raise ConfigError(f"{problem} Going on would skip or repeat input. Undo that, or else {ADOPT}")
+        if position.batch is None and done is not None:
+            raise ConfigError(
+                f"Spark's checkpoint at {self._log.uri} has finished {done + 1} batches, but there is no model "
+                f"that learned them. Restore {uri}/commits and parts, or delete {uri}/spark "
+                "to train a new model from the start of the source."
+            )
+
+    def _mismatch(self, position: Position, done: int | None) -> str | None:
+        found, planned = self._log.query_id(), self._log.last_planned()
+        if position.stream_id in (DSTREAM, RANGE_LOG):
+            kind = "DStream" if position.stream_id == DSTREAM else "`source`"
+            return f"The model was trained from a {kind}, and this is a streaming DataFrame."
+        if position.source and self.name and position.source != self.name:
+            return f"The model was trained from {position.source}, and the source is now {self.name}."
+        if found is None or planned is None:
+            return f"The model has a commit, but Spark's checkpoint at {self._log.uri} is gone."
+        if found != position.stream_id:
+            return f"Spark's checkpoint at {self._log.uri} belongs to another query than the model does."
+        if planned + 1 < position.next_batch:
+            return f"The model has learned batch {position.batch}, but Spark's checkpoint ends at {planned}."
+        if done is not None and done >= position.next_batch:
+            return f"Spark has finished batch {done}, but the model's last commit is of batch {position.batch}."
         return None
-    given = isinstance(source, KafkaSource)
-    if given:
-        subscription = replace(
-            subscription,
-            bootstrap_servers=source.bootstrap_servers,
-            credentials=Subscription.of(source).credentials,
-            obstacle=None,
-        )
-    ledger = TopicLedger(subscription, log, source.group if given else None)
-
-    def plan(frame: DataFrame, position: Position, head: Manifest) -> Batch:
-        position, lost = ledger.locate(position, head)
-        batch = FrameBatch(position, frame, name_message)
-        batch.lost_offsets, batch.count_lost = lost, partial(ledger.count_lost_since, position)
-        return batch
-
-    kept = {"topic", "partition", "offset"} <= set(stream.columns)
-    marked = _with_origin(stream, _KAFKA_PLACE, "`offset`") if kept else stream
-    return StreamSource(marked, plan, ledger.source, ledger.gauge(), ledger.check_start, may_hold_state=True)
-
-
-def _with_origin(stream: DataFrame, place: str, position: str) -> DataFrame:
-    """After an aggregation or the like, rows no longer have one, and Spark's partitions give the order."""
-    from pyspark.errors import AnalysisException
-
-    with suppress(AnalysisException):
-        return stream.selectExpr("*", f"named_struct('place', {place}, 'position', {position}) as {ORIGIN}")
-    return stream
-
-
-def _name_block(place: str, position: int | None) -> str:
-    _, path, start = place.split()
-    block = f", block at byte {int(start)}" if int(start) else ""
-    return plain_uri(path) + block + ("" if position is None else f", row {position + 1}")
-
-
-def _alternatives(glob: str) -> list[str]:
-    """Hadoop's braces, which fnmatch lacks."""
-    if not (braces := re.search(r"\{([^{}]*)\}", glob)):
-        return [glob.replace("[^", "[!")]
-    before, after = glob[: braces.start()], glob[braces.end() :]
-    return [each for option in braces[1].split(",") for each in _alternatives(before + option + after)]

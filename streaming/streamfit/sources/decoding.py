@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 from streamfit.ingest.decoding import DECODED, DecodeReport, DecodeRequest, Origin, Place
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import from_fields, to_fields
 from streamfit.sources.batch import Batch
-from streamfit.sources.frames import frame_fields, stage_frame
+from streamfit.sources.frames import frame_fields, send_rows
 from streamfit.sources.transforms.run import TransformRun
 from streamfit.sources.transforms.transform import Output, Transform
 from streamfit.sources.transforms.views import without_message_columns
 from streamfit.sources.transforms.widening import untyped
-from streamfit.store.manifest import Manifest, Position
+from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Column, Format
 from streamfit_connectors.records.names import find_column
 
@@ -60,8 +61,8 @@ class DecodedBatch(Batch):
     def _infer(self, labels: Sequence[str]) -> list[Column]:
         raise NotImplementedError
 
-    def _deal(self, table: BatchRouting) -> None:
-        """Decodes `table`'s columns and deals the rows."""
+    def _send_decoded(self, routing: BatchRouting) -> None:
+        """Decodes `routing`'s columns and sends the rows."""
         raise NotImplementedError
 
     def _planned_keys(self) -> list[Key]:
@@ -96,25 +97,25 @@ class DecodedBatch(Batch):
                 run.revise(timeout)
         return found
 
-    def stage(self, table: BatchRouting) -> None:
+    def send(self, routing: BatchRouting) -> None:
         if not (self._decoding.transform and (run := self.transform_run())):
-            self._deal(table)
+            self._send_decoded(routing)
             return
 
-        def deal(frames: list[DataFrame]) -> None:
+        def send(frames: list[DataFrame]) -> None:
             for job, frame in enumerate(frames):
-                stage_frame(frame, table, job)
+                send_rows(frame, routing, job)
 
-        self.is_void = not run.attempt(Output(table.columns), table, deal)
+        self.is_void = not run.attempt(Output(routing.columns), routing, send)
         self.decoded_fields = to_fields(run.columns)
 
     def revise(self, timeout: float) -> None:
         assert self._run is not None
         self._run.revise(timeout)
 
-    def require_complete(self, seals: Mapping[Key, SplitReport]) -> None:
-        super().require_complete(seals)
-        if self._run and not any(seal.rows or seal.causes for key, seal in seals.items() if key[-1] != DECODED):
+    def require_complete(self, splits: Mapping[Key, SplitReport]) -> None:
+        super().require_complete(splits)
+        if self._run and not any(report.rows or report.causes for key, report in splits.items() if key[-1] != DECODED):
             self._run.warn_if_starved()
 
     def order(self) -> Iterator[Key]:

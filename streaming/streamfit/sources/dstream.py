@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -14,17 +14,20 @@ from streamfit.cluster.halt import Halted
 from streamfit.cluster.jobs import spark_message
 from streamfit.ingest import objects
 from streamfit.ingest.routing import BatchRouting
-from streamfit.observability.lag import LagProbe
 from streamfit.protocol.errors import ConfigError, StreamfitError
+from streamfit.protocol.ranges import DSTREAM, Position
+from streamfit.sources import rdds
 from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.sources.contract import ADOPT, StreamSource, Submit
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
-from streamfit.sources.files.directory import is_finished, relative_name
+from streamfit.sources.files.directory import is_finished, oldest_files
 from streamfit.sources.files.lag import DirectoryLagProbe
-from streamfit.sources.files.tables import TableGuard, TableOffer, commit_states, find_tables
-from streamfit.store.manifest import Manifest, Position
+from streamfit.sources.files.tables import RECHECK_SECONDS, TableGuard, commit_states, find_tables
+from streamfit.store.fencing import FencingToken
+from streamfit.store.manifest import Manifest
 from streamfit_connectors.filesystems.contract import Folder
-from streamfit_connectors.filesystems.locations import open_folder, without_globs
+from streamfit_connectors.filesystems.locations import open_folder, relative_to, without_globs
 from streamfit_connectors.records.contract import Column, Format
 
 if TYPE_CHECKING:
@@ -33,111 +36,96 @@ if TYPE_CHECKING:
 
 _REMEMBERED_MS = 60_000
 _SAMPLE = 1000
+_SAMPLE_FILES = 10
 _IGNORE_MISSING = "spark.files.ignoreMissingFiles"
-_live: dict[str, DStreamFeed] = {}
-"""Spark checkpoints the function that it calls, so that function can hold only a name for its feed."""
 
 
-def forward(stream: Any, name: str) -> None:
-    def on_rdd(when: datetime, rdd: RDD[Any]) -> None:
-        from streamfit.sources import dstream as dstreams
+class DStreamSource(StreamSource):
+    """A user's DStream, or else a textFileStream of `folder`, whose StreamingContext is checkpointed."""
 
-        if feed := dstreams._live.get(name):
-            feed.on_rdd(round(when.timestamp() * 1000), rdd)
-        else:
-            raise RuntimeError(f"No Trainer with the checkpoint {name} is attached to this DStream.")
-
-    stream.foreachRDD(on_rdd)
-
-
-def text_file_context(spark: SparkSession, folder: Folder, trigger: float, checkpoint: str, name: str) -> Any:
-    """Recovers from Spark's checkpoint if there is one, and then runs the batch times that were missed."""
-    from pyspark.streaming import StreamingContext
-
-    def create() -> Any:
-        context = StreamingContext(spark.sparkContext, trigger)  # type: ignore[arg-type]
-        context.checkpoint(checkpoint)
-        forward(context.textFileStream(without_globs(folder.uri)), name)
-        return context
-
-    return StreamingContext.getOrCreate(checkpoint, create)
-
-
-class DStreamFeed:
     def __init__(
         self,
         spark: SparkSession,
-        name: str,
-        connect: Callable[[], Any],
+        stream: Any,
         decoding: Decoding,
+        root: Folder,
         folder: Folder | None,
-        owned: bool,
+        interval: float,
         until_idle: bool,
     ) -> None:
-        """`connect` gives the StreamingContext, whose output has been forwarded to `name`."""
-        self.trigger = 0.0
-        self.gauge: LagProbe | None = None
+        self._trained: dict[str, int] = {}
+        self._guard = None
         if folder:
-            committed = commit_states(spark, folder, follows_sink=False)
-            self.gauge = DirectoryLagProbe(folder, is_finished, self._newly_trained, committed, self._missed)
-        self._guard = TableGuard(find_tables(spark, folder), folder, None) if folder else None
+            self.name, committed = folder.uri, commit_states(spark, folder, may_follow_sink=False)
+            self.lag_probe = DirectoryLagProbe(
+                folder, is_finished, lambda _, name: self._trained.get(name), committed, self._missed
+            )
+            self._guard = TableGuard(find_tables(spark, folder), folder, None)
         self._restore_conf = ExitStack()
-        self.source = folder.uri if folder else None
         self._spark = spark
-        self._name = name
-        self._connect = connect
+        self._stream = stream
+        self._root = root
         self._decoding = decoding
         self._folder = folder
-        self._owned = owned
+        self._interval = interval
         self._until_idle = until_idle
         self._context: Any = None
         self._started_ms = round(time.time() * 1000)
-        self._resumed = False
         self._done_ms = 0
-        self._trained: list[str] = []
         self._caught_up = False
+        self._next_recheck = 0.0
 
-    def check(self, head: Manifest) -> None:
-        source = self.source
-        if head.position.stream_id not in (None, "dstream") or head.position.source not in (
-            None,
-            source or head.position.source,
-        ):
+    def validate(self, head: Manifest) -> None:
+        position = head.position
+        if position.stream_id not in (None, DSTREAM) or len({position.source, self.name} - {None}) > 1:
             raise ConfigError(
-                f"The model was trained from another stream ({head.position.source or 'a DataFrame'}). "
-                "`streamfit adopt` keeps the model and starts the stream afresh."
+                f"The model was trained from another stream ({position.source or 'a DataFrame'}). {ADOPT}"
             )
 
-    def prepare(self, head: Manifest) -> None:
-        self.check(head)
-        self._resumed = head.position.batch is not None
-
-    def start(self, accept: Callable[[PendingBatch], None]) -> None:
-        self._accept = accept
-        _live[self._name] = self
-        if self._owned:
-            self._pass_over_hidden_files()
-        self._context = self._connect()
-        if self._owned:
-            self.drive()
-
-    def catch_up(self, head: Manifest) -> PendingBatch | None:
-        if not (self._guard and self._folder):
+    def sample(self, head: Manifest) -> Batch | None:
+        if self._stream is not None or not (self._guard and self._folder):
             return None
-        return self._guard.catch_up(head, partial(self._file_batch, self._folder, ()))
+        names = oldest_files(self._folder, self._guard)[:_SAMPLE_FILES]
+        return FileBatch(Position(), self._decoding, head, self._spark, self._folder, names) if names else None
+
+    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
+        self.validate(head)
+        self._last, self._resumed = head.position, head.position.batch is not None
+        return ()
+
+    def start(self, submit: Submit) -> None:
+        self._submit = submit
+        rdds.receivers[self._root.uri] = self
+        if self._stream is None:
+            self._pass_over_hidden_files()
+            self._context = self._text_file_context()
+            self.drive()
+        else:
+            rdds.forward(self._stream, self._root.uri)
+            self._context = self._stream.context()
 
     def drive(self) -> None:
         if self._context is not None and self._state() == "INITIALIZED":
             self._context.start()
 
-    def has_ended(self) -> bool:
+    def poll(self) -> bool:
         if self._state() == "INITIALIZED":
             return False
         try:
-            stopped = self._context.awaitTerminationOrTimeout(0.001)
+            has_ended = bool(self._context.awaitTerminationOrTimeout(0.001)) or (self._until_idle and self._caught_up)
         except Exception as error:
             raise StreamfitError(f"The DStream failed: {spark_message(error)}") from None
-        return bool(stopped) or (self._until_idle and self._caught_up)
+        if (
+            self._guard
+            and self._folder
+            and self._last.deferred
+            and (has_ended or time.monotonic() > self._next_recheck)
+        ):
+            self._next_recheck = time.monotonic() + RECHECK_SECONDS
+            with suppress(OSError):  # lag shows it, and the next look may succeed
+                if self._guard.has_ready(self._last):  # a table's commit gives Spark no new file
+                    self._submit(PendingBatch(partial(self._plan_files, self._folder, (), None)))
+        return has_ended
 
     def stop(self) -> None:
         if self._context is not None:
@@ -145,33 +133,59 @@ class DStreamFeed:
                 self._context.stop(stopSparkContext=False, stopGraceFully=False)
         with suppress(Exception):
             self._restore_conf.close()
-        if _live.get(self._name) is self:
-            del _live[self._name]
+        if rdds.receivers.get(self._root.uri) is self:
+            del rdds.receivers[self._root.uri]
 
     def on_rdd(self, time_ms: int, rdd: RDD[Any]) -> None:
-        position = Position(stream_id="dstream", source=self.source, batch=time_ms)
+        position = Position(stream_id=DSTREAM, source=self.name, batch=time_ms)
         if (uris := _text_files(rdd)) is not None:
             self._pass_over_hidden_files()
         if uris is None and rdd.getNumPartitions():
             if self._decoding.transform:
                 raise ConfigError("`transform` takes DataFrames. Map the DStream instead.")
-            self._offer(
-                PendingBatch(time_ms, lambda _: ObjectBatch(position, rdd, self._decoding.decoder), consecutive=False)
-            )
+            self._submit_once(position, lambda _: ObjectBatch(position, rdd, self._decoding.decoder))
         elif uris:
             folder = self._folder or open_folder(uris[0].rpartition("/")[0], self._spark.sparkContext)
-            if names := sorted(filter(is_finished, (relative_name(folder, uri) for uri in uris))):
-                kind = TableOffer if self._guard and self._guard.governs(names) else PendingBatch
-                self._offer(kind(time_ms, partial(self._file_batch, folder, names, position), consecutive=False))
-                self._trained += names
+            if names := sorted(filter(is_finished, (relative_to(folder.uri, uri) for uri in uris))):
+                self._submit_once(position, partial(self._plan_files, folder, names, position))
+                self._trained.update(dict.fromkeys(names if self.lag_probe else (), 0))
         else:
             self._caught_up = time_ms >= self._started_ms
         self._done_ms = time_ms
 
-    def _file_batch(self, folder: Folder, names: Sequence[str], position: Position, head: Manifest) -> Batch:
+    def _submit_once(self, position: Position, plan: Callable[[Manifest], Batch]) -> None:
+        """Spark repeats batch times after a crash, and the model skips those that it has."""
+        try:
+            self._submit(
+                PendingBatch(lambda head: plan(head) if position.next_batch > head.position.next_batch else None)
+            )
+        except Halted:
+            raise RuntimeError("streamfit is stopping, so this batch was not trained.") from None
+
+    def _plan_files(self, folder: Folder, names: Sequence[str], position: Position | None, head: Manifest) -> Batch:
+        position = position or head.position
         if self._guard:
-            names, position = self._guard.admit(names, position, head)
-        return FileBatch(position, self._decoding, head, self._spark, folder, names)
+            names, deferred = self._guard.admit(names, head.position)
+            position = self._last = position.model_copy(update={"deferred": deferred})
+        batch = FileBatch(position, self._decoding, head, self._spark, folder, names)
+        batch.commits_when_empty = position.deferred != head.position.deferred
+        return batch
+
+    def _text_file_context(self) -> Any:
+        """Recovers from Spark's checkpoint if there is one, and then runs the batch times that were missed."""
+        from pyspark.streaming import StreamingContext
+
+        checkpoint = f"{self._root.uri}/spark/dstream-{self._last.generation}"
+
+        def create() -> Any:
+            context = StreamingContext(self._spark.sparkContext, self._interval)  # type: ignore[arg-type]
+            context.checkpoint(checkpoint)
+            rdds.forward(context.textFileStream(without_globs(str(self.name))), self._root.uri)
+            return context
+
+        warnings.filterwarnings("ignore", "DStream is deprecated", FutureWarning)
+        rdds.accept_earlier_checkpoints()
+        return StreamingContext.getOrCreate(checkpoint, create)
 
     def _pass_over_hidden_files(self) -> None:
         """textFileStream lists names such as `_metadata` and `_SUCCESS`, and fails when Hadoop calls them missing.
@@ -183,19 +197,8 @@ class DStreamFeed:
             conf.set(_IGNORE_MISSING, "true")
             self._restore_conf.callback(conf.remove, _IGNORE_MISSING)
 
-    def _offer(self, offer: PendingBatch) -> None:
-        try:
-            self._accept(offer)
-        except Halted:
-            raise RuntimeError("streamfit is stopping, so this batch was not trained.") from None
-
     def _state(self) -> str:
         return self._context._jssc.getState().toString()
-
-    def _newly_trained(self, _: Manifest) -> dict[str, None]:
-        names = self._trained[:]
-        del self._trained[: len(names)]
-        return dict.fromkeys(names)
 
     def _missed(self, modified_ms: int) -> bool | None:
         """Nothing records which files an earlier run trained, so those from before this one cannot be judged."""
@@ -221,8 +224,11 @@ def _text_files(rdd: RDD[Any]) -> list[str] | None:
 
 
 class ObjectBatch(Batch):
+    """An RDD of Python objects."""
+
     def __init__(self, position: Position, rdd: RDD[Any], decoder: Format) -> None:
         super().__init__(position)
+        self.commits_when_empty = False
         self._rdd = rdd
         self._decoder = decoder
 
@@ -231,5 +237,5 @@ class ObjectBatch(Batch):
         samples = self._rdd.mapPartitions(lambda elements: [objects.infer(list(islice(elements, _SAMPLE)), decoder)])
         return next(filter(None, samples.collect()), [])
 
-    def stage(self, table: BatchRouting) -> None:
-        self._rdd.foreachPartition(partial(objects.send_objects, decoder=self._decoder, routing=table))
+    def send(self, routing: BatchRouting) -> None:
+        self._rdd.foreachPartition(partial(objects.send_objects, decoder=self._decoder, routing=routing))

@@ -1,4 +1,4 @@
-"""Stages the rows of a DataFrame."""
+"""Sends the rows of a DataFrame to the nodes."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import pyarrow as pa
 
 from streamfit.ingest.frames import ORIGIN, quoted, send_frame
 from streamfit.ingest.routing import BatchRouting, Key
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import from_fields, to_fields
 from streamfit.sources.batch import Batch
-from streamfit.store.manifest import Position
 from streamfit_connectors.records.conform import infer_batch
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import fold, sources
@@ -74,9 +74,9 @@ def select_columns(frame: DataFrame, columns: Sequence[Column]) -> DataFrame:
     return frame.select(*map(quoted, found + [ORIGIN] * (ORIGIN in frame.columns))) if found else frame
 
 
-def stage_frame(frame: DataFrame, table: BatchRouting, job: int = 0) -> None:
-    chosen = arrow_ready(select_columns(frame, table.columns))
-    for_each_partition(chosen, lambda batches: send_frame(batches, table, job))
+def send_rows(frame: DataFrame, routing: BatchRouting, job: int = 0) -> None:
+    chosen = arrow_ready(select_columns(frame, routing.columns))
+    for_each_partition(chosen, lambda batches: send_frame(batches, routing, job))
 
 
 def arrow_ready(frame: DataFrame) -> DataFrame:
@@ -90,6 +90,8 @@ def arrow_ready(frame: DataFrame) -> DataFrame:
 
 
 class FrameBatch(Batch):
+    """A batch whose rows Spark holds as typed columns."""
+
     def __init__(self, position: Position, frame: DataFrame, name_origin: Callable[..., str] | None = None) -> None:
         super().__init__(position)
         self._frame = frame
@@ -98,13 +100,13 @@ class FrameBatch(Batch):
     def fields(self, labels: Sequence[str], timeout: float, extended: bool = False) -> list[Column]:
         return frame_fields(self._frame)
 
-    def stage(self, table: BatchRouting) -> None:
-        stage_frame(self._frame, table)
+    def send(self, routing: BatchRouting) -> None:
+        send_rows(self._frame, routing)
 
     def order(self) -> Iterator[Key]:
         return iter(()) if ORIGIN in self._frame.columns else super().order()
 
-    def origin(self, place: Any, position: int | None, seals: Any) -> str:
+    def origin(self, place: Any, position: int | None, splits: Any) -> str:
         if self._name_origin and isinstance(place, str):
             return self._name_origin(place, position)
-        return super().origin(place, position, seals)
+        return super().origin(place, position, splits)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.ranges import Position
 from streamfit.store.deltas import chain
 
 FORMAT_VERSION = 2
@@ -43,38 +44,6 @@ class Rows(_Record):
 
     def __add__(self, other: Rows) -> Rows:
         return Rows(**{outcome: count + getattr(other, outcome) for outcome, count in self})
-
-
-class Position(_Record):
-    """How far into its stream the model has learned."""
-
-    generation: int = 0
-    """Rises when the model adopts a new stream."""
-    stream_id: str | None = None
-    """Spark's query id, or "dstream". None until the generation's first batch."""
-    source: str | None = None
-    """The directory that the stream reads, where it is known."""
-    batch: int | None = None
-    """Spark's batch id, or a DStream's batch time in milliseconds."""
-    start: Any = None
-    end: Any = None
-    """The source's own offsets, before and after the batch."""
-    deferred: tuple[str, ...] = ()
-    """Files that Spark has listed and their table has not committed. Each is trained once it has."""
-
-    def spelled(self) -> str:
-        if self.batch is None:
-            return "a new stream"
-        if self.stream_id == "dstream":
-            return f"batch time {self.batch} ms"
-        text = f"batch {self.batch}"
-        if isinstance(self.end, dict):
-            for topic, ends in self.end["offsets"].items():
-                starts = self.start["offsets"].get(topic, {})
-                text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
-        elif self.source:
-            text += f" of {self.source}"
-        return text
 
 
 class ModelRecord(_Record):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 
+from streamfit.protocol.errors import ConfigError
 from streamfit.store import deltas
 from streamfit.store.manifest import NOTHING, DamagedCommit, Manifest
 from streamfit_connectors.filesystems.contract import Folder
@@ -39,6 +40,15 @@ class Store:
             except FileNotFoundError:  # a writer has moved on and cleared it away
                 continue
         raise OSError(f"The commits under {self.root.uri} vanish faster than they can be read.")
+
+    def require_no_lost_commits(self) -> None:
+        """Refuses a root with no commit whose parts show that it has had several."""
+        if any(re.match("0*([2-9]|[1-9][0-9]+)-", name) for name in self.root.names("parts")) and not self.sequences():
+            uri = self.root.uri
+            raise ConfigError(
+                f"{uri}/parts has a model's tensors, but there is no commit that names them. Restore {uri}/commits, "
+                f"or delete {uri} to train a new model from the start of the source."
+            )
 
     def history(self) -> list[Manifest]:
         """The kept commits that can be read, oldest first."""

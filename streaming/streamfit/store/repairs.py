@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 from streamfit.config.settings import CheckpointSettings
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.ranges import Position
 from streamfit.store import signals
-from streamfit.store.manifest import DamagedCommit, Manifest, Position, RolledBack, Rows
+from streamfit.store.manifest import DamagedCommit, Manifest, RolledBack, Rows
 from streamfit.store.reader import Store
 from streamfit.store.writer import Writer
 
@@ -47,10 +48,11 @@ def adopt(store: Store, settings: CheckpointSettings) -> Manifest:
     with _writing(store, settings) as writer:
         position = Position(generation=writer.head.position.generation + 1)
         update = {"kind": "adoption", "position": position, "batch_rows": Rows(), "decoded_fields": None}
-        old_streams = store.root.names("spark")  # after the commit, a new run may already have added its own
+        # After the commit, a new run may already have added its own.
+        old_streams = [f"{folder}/{name}" for folder in ("spark", "ranges") for name in store.root.names(folder)]
         manifest = writer.commit(writer.head.model_copy(update=update))
         for name in old_streams:
-            store.root.delete(f"spark/{name}")
+            store.root.delete(name)
         return manifest
 
 
@@ -60,8 +62,8 @@ def explain_damage(store: Store, error: DamagedCommit) -> str:
         head = store.head()
     except DamagedCommit:
         return (
-            f"{error} Restore that file from a backup. Failing that, delete it and run `streamfit adopt`, which "
-            "keeps the model of the commit before and reads the stream afresh."
+            f"{error} Restore that file from a backup. Failing that, delete it: a job with a `[source]` of files or "
+            "Kafka then trains its batches again, and any other needs `streamfit adopt`."
         )
     history = store.history()
     for earlier in reversed(history[:-1]):

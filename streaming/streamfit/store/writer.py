@@ -29,19 +29,19 @@ class Writer:
         self._root = store.root
         self._settings = settings
         with CHECKPOINT.writing(store.root.uri):
-            self._epoch = FencingToken(store.root)
-        self.epoch = self._epoch.number
+            self.token = FencingToken(store.root)
+        self.epoch = self.token.number
         self.reload()
-        self._epoch.delete_older()
+        self.token.delete_older()
 
     def reload(self) -> None:
         """Learns the head again, as is needed after any commit that raised: it may have gone through."""
         self._head_is_known = False
         # An older writer may have checked its epoch already, and a rename that timed out may be on its way.
-        for name in written_up_to(self._epoch, self._root, "staged"):
+        for name in written_up_to(self.token, self._root, "staged"):
             self._root.delete(name)
         self.head = self.store.head()
-        self._cleaner = Cleaner(self.store, self._settings, self._epoch)
+        self._cleaner = Cleaner(self.store, self._settings, self.token)
         self.require_newest()
         self._head_is_known = True
 
@@ -86,7 +86,7 @@ class Writer:
         return manifest
 
     def require_newest(self) -> None:
-        self._epoch.require_newest()
+        self.token.require_newest()
 
     def require_room(self) -> None:
         """Raises StorageError if the root cannot take a small file."""

@@ -1,15 +1,12 @@
 """The real command, made to tell which phase of a micro-batch it is in, so that faults can be aimed."""
 
-import os
 import time
 from functools import wraps
 from pathlib import Path
 
 from streamfit.cli.main import main
-from streamfit.engine.coordinator import TrainingCoordinator
-from streamfit.engine.microbatch import MicroBatches
+from streamfit.engine.batches import BatchTrainer
 from streamfit.engine.workers import Workers
-from streamfit.sources.batch import PendingBatch
 from streamfit.store.writer import Writer
 
 # The model's commit and Spark's are a few milliseconds apart, which no fault could be aimed at.
@@ -38,10 +35,9 @@ def mark(owner, method, before=None, after=None, linger=0.0):
 
 
 if __name__ == "__main__":
-    mark(MicroBatches, "offer", before="stage", after="between")
+    mark(BatchTrainer, "plan", before="load")
     mark(Workers, "begin", before="train")
-    mark(TrainingCoordinator, "finish", after="commit")
-    mark(Writer, "commit", after="committed", linger=COMMITTED_SECONDS)
-    if os.environ.get("CHAOS_WITHOUT_SKIP"):
-        PendingBatch.is_in = lambda *_: False
+    mark(BatchTrainer, "take_snapshot", before="snapshot")
+    mark(Writer, "commit", before="commit", after="committed", linger=COMMITTED_SECONDS)
+    mark(BatchTrainer, "commit", after="between")
     main()

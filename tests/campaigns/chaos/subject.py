@@ -8,7 +8,7 @@ import psutil
 from tests.integration.harness import Job, are_gone, scrape
 from tests.support import wait_until
 
-PHASES = ("stage", "train", "commit", "committed", "between")
+PHASES = ("load", "train", "snapshot", "commit", "committed", "between")
 HEAL_SECONDS = 400
 
 

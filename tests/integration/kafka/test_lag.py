@@ -4,12 +4,11 @@ from contextlib import closing
 import pytest
 from kafka import KafkaAdminClient, KafkaConsumer, errors
 
-from streamfit.sources.kafka.ledger import TopicLedger
-from streamfit.store.manifest import Manifest, Position
-from streamfit_connectors.filesystems.local import LocalFolder
+from streamfit.protocol.ranges import Position
+from streamfit.sources.kafka.lag import TopicLagProbe
+from streamfit.sources.kafka.ledger import TopicLedger, mark_of
 from streamfit_connectors.kafka.broker import Broker, PartitionLag
 from streamfit_connectors.kafka.subscription import Subscription
-from streamfit_connectors.spark.logs import QueryLog
 from tests.integration.kafka.support import broker_for, lag, numbers, options_for, transactions
 from tests.support import wait_until
 
@@ -115,14 +114,14 @@ def test_offsets_beyond_the_first_records_count_as_records_wherever_the_position
     assert [lag(broker, {(topic, 0): at})[topic, 0] for at in positions] == [1000 - at for at in positions]
 
 
-def test_offsets_whose_records_the_broker_does_not_send_are_lag_with_an_age(kafka, topic, tmp_path, monkeypatch):
+def test_offsets_whose_records_the_broker_does_not_send_are_lag_with_an_age(kafka, topic, monkeypatch):
     kafka.produce(topic, numbers(0, 10))
-    ledger = TopicLedger(Subscription((kafka.address,), (topic,)), QueryLog(LocalFolder(tmp_path), "spark"), None)
-    head = Manifest(position=Position(end={"offsets": {topic: {"0": 4}}, "topic_ids": {}}))
+    ledger = TopicLedger(Subscription((kafka.address,), (topic,)), None)
+    head = Position(end=mark_of({(topic, 0): 4}))
     monkeypatch.setattr(KafkaConsumer, "poll", lambda *_, **__: {})
 
-    with closing(ledger.gauge()) as gauge:
-        first, second = gauge.measure(head), gauge.measure(head)
+    with closing(TopicLagProbe(ledger, None)) as probe:
+        first, second = probe.measure(head), probe.measure(head)
 
     assert first.partitions == {(topic, 0): PartitionLag(6, None, 4, None)}
     assert first.oldest is not None

@@ -7,8 +7,8 @@ from collections import Counter
 from pyspark.sql import functions as F
 
 from streamfit.config.sources import parse_source
+from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.kafka.ledger import TopicLedger
-from streamfit.sources.kafka.topics import _read_wanted_columns
 from tests.integration.harness import await_rows, rejects, store_at, tallies
 from tests.integration.kafka.support import drain, transactions
 
@@ -67,6 +67,8 @@ def test_a_schema_id_in_a_header_goes_before_the_value(spark, kafka, topic, tmp_
     send(kafka, topic, {"value": b"23", "headers": headers}, {"value": b"45"})
     keys = {"bootstrap_servers": kafka.address, "topics": [topic], "format": "avro"}
 
-    stream = _read_wanted_columns(spark, parse_source(keys | {"schema_registry": "http://127.0.0.1:1"}))
+    attached = Attachment(None, parse_source(keys | {"schema_registry": "http://127.0.0.1:1"}), True, False)
+    source = choose_source(spark, attached, store_at(tmp_path), 0)
 
-    assert drain(stream, tmp_path / "spark") == [[45, 123]]
+    assert drain(source._stream(None), tmp_path / "spark") == [[45, 123]]
+    assert [row.value for row in source._read({(topic, 0): range(2)}).collect()] == [b"123", b"45"]

@@ -4,12 +4,14 @@ from datetime import UTC, datetime
 import pytest
 from pyspark.errors import StreamingQueryException
 
+from streamfit.sources.kafka.ledger import SparkOffsets
+from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.kafka.broker import Broker
 from streamfit_connectors.kafka.connector import installed_coordinates, session_coordinates
-from streamfit_connectors.kafka.offsets import parse_offsets
 from streamfit_connectors.kafka.reading import read_stream
 from streamfit_connectors.kafka.recognition import recognise
 from streamfit_connectors.kafka.settings import KafkaOptions
+from streamfit_connectors.spark.logs import QueryLog
 from tests.integration.kafka.support import (
     broker_for,
     drain,
@@ -33,8 +35,8 @@ def test_batches_are_bounded_skip_aborted_records_and_leave_readable_offsets(spa
     batches = drain(read_stream(spark, options_for(kafka, topic, max_records_per_batch=7)), tmp_path)
 
     assert batches == [[0, 1, 2, 3, 4], [8, 9]]
-    logs = ["sources/0/0", "offsets/0", "offsets/1"]
-    positions = [parse_offsets((tmp_path / name).read_bytes()) for name in logs]
+    log = SparkOffsets(QueryLog(LocalFolder(tmp_path.parent), tmp_path.name))
+    positions = [log.first_offsets(), log.end_of(0), log.end_of(1)]
     assert positions == [{(topic, 0): offset} for offset in (0, 7, 13)]
     assert [lag(broker, position)[topic, 0] for position in positions] == [7, 2, 0]
 

@@ -2,11 +2,12 @@ from collections import Counter
 
 import pytest
 
-from streamfit import ConfigError, InputError, ModelError
+from streamfit import InputError, ModelError
 from streamfit.engine.accounts import Outcome, fail_if_all_rejected, successor
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.training import TrainingReport
-from streamfit.sources.batch import Batch, PendingBatch
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.sources.batch import Batch
+from streamfit.store.manifest import NOTHING
 
 
 def after(head, steps=0, dropped=0, rejected=0):
@@ -23,7 +24,7 @@ def test_every_row_is_in_the_account():
 
 
 def test_rows_that_the_nodes_do_not_account_for_are_never_committed():
-    with pytest.raises(RuntimeError, match="11 rows were dealt"):
+    with pytest.raises(RuntimeError, match="11 rows were sent"):
         successor(NOTHING, Batch(Position()), Outcome(11, Counter(), [], TrainingReport(trained=10)), 0.5)
 
 
@@ -49,22 +50,3 @@ def test_a_first_batch_with_no_usable_row_is_refused_if_it_points_at_the_job(cau
         message = str(error)
 
     assert bool(message and "a.csv: why" in message) == refused
-
-
-def test_only_the_last_committed_batch_may_come_again():
-    committed = Position(batch=5)
-
-    assert [PendingBatch(number, None).is_in(committed) for number in (5, 6)] == [True, False]
-    for number in (0, 4, 7):
-        with pytest.raises(ConfigError, match="needs batch 6 next"):
-            PendingBatch(number, None).is_in(committed)
-
-
-def test_no_dstream_batch_time_is_applied_twice():
-    committed = Position(batch=5000)
-
-    assert [PendingBatch(time, None, consecutive=False).is_in(committed) for time in (1000, 5000, 9000)] == [
-        True,
-        True,
-        False,
-    ]

@@ -38,7 +38,7 @@ def test_a_commit_shows_in_counters_scores_and_phases():
     collector = StateCollector(state)
     head = Manifest(sequence=1, time=time.time(), rows=Rows(trained=7, skipped=1), scores={"loss": 0.5, 'a"uc': 0.75})
 
-    state.batch_done(BatchDone(head, 1.0, {"train": 0.25}, None))
+    state.committed(head, [BatchDone(head, 1.0, {"train": 0.25}, None)])
 
     found = samples(collector)
     assert [found["streamfit_rows_total", outcome] for outcome in ("trained", "rejected", "skipped")] == [7, 0, 1]
@@ -64,10 +64,9 @@ def test_no_rollback_moves_a_counter_while_the_ledger_follows_each(tmp_path):
     assert (counters()["streamfit_rows_total", "trained"], counters()["streamfit_steps_total",]) == (60, 6)
 
 
-def test_the_state_is_recovering_whenever_rows_cannot_flow_and_a_late_batch_does_not_undo_a_stop():
-    state = ServiceState(None, "training", can_train=lambda: False)
+def test_the_state_is_recovering_as_soon_as_a_node_is_lost_and_until_a_stop():
+    state = ServiceState(None, "training", workers=2, live_workers=lambda: 1)
     assert samples(StateCollector(state))["streamfit_state", "recovering"] == 1
 
     state.phase = "stopped"
-    state.enter("waiting")
     assert state.reported_phase == "stopped"

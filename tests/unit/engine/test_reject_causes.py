@@ -12,8 +12,9 @@ from streamfit.engine.accounts import Outcome
 from streamfit.ingest.routing import SplitReport
 from streamfit.observability.state import BatchDone, ServiceState
 from streamfit.observability.status import StatusPage
+from streamfit.protocol.ranges import Position
 from streamfit.sources.batch import Batch
-from streamfit.store.manifest import Manifest, Position
+from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Cause, Reject
 
 COUNTS = {"malformed": 2000, "bad_value": 2, "wrong_length": 1}
@@ -44,9 +45,9 @@ def test_the_live_view_and_the_page_keep_a_rare_cause_while_a_common_one_goes_on
     state = ServiceState(None)
     view, console = LiveView(state), Console(width=200, record=True)
     with closing(StatusPage(state, "here", 1)) as page:
-        state.batch_done(done)
+        state.committed(done.manifest, [done])
         for _ in range(20):
-            state.batch_done(BatchDone(done.manifest, 1.0, {}, None, done.causes[:1]))
+            state.committed(done.manifest, [BatchDone(done.manifest, 1.0, {}, None, done.causes[:1])])
         listed = json.loads(page.routes()["/status.json"]().body)["rejects"]
     console.print(view)
 

@@ -13,10 +13,11 @@ from streamfit.ingest import kafka as messages
 from streamfit.ingest.decoding import DECODED, DecodeRequest
 from streamfit.ingest.frames import send_frame
 from streamfit.ingest.routing import BatchRouting, RowSender, SplitReport
+from streamfit.protocol.ranges import Position
 from streamfit.sources.batch import Batch
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
-from streamfit.store.manifest import NOTHING, Manifest, ModelRecord, Position, Rows
+from streamfit.store.manifest import NOTHING, Manifest, ModelRecord, Rows
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.records.contract import Cause, Column, Reject
 from streamfit_connectors.records.formats import FormatOptions, make_format

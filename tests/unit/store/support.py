@@ -3,7 +3,8 @@
 from collections import Counter
 
 from streamfit.config.settings import CheckpointSettings
-from streamfit.store.manifest import Position, Rows
+from streamfit.protocol.ranges import Position
+from streamfit.store.manifest import Rows
 from streamfit.store.reader import Store
 from streamfit.store.writer import Writer
 

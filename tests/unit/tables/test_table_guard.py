@@ -3,9 +3,9 @@
 import pytest
 
 from streamfit import InputError
+from streamfit.protocol.ranges import Position
 from streamfit.sources.files import tables as table_files
 from streamfit.sources.files.tables import TableGuard, current_files
-from streamfit.store.manifest import Manifest, Position
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import local_path
 from streamfit_connectors.tables.finder import TableFinder
@@ -25,7 +25,7 @@ class Stream:
     """Offers each file once, as Spark does, and offers a refused batch again."""
 
     def __init__(self, path):
-        self.path, self.listed, self.head = path, set(), Manifest()
+        self.path, self.listed, self.head = path, set(), Position()
         self.restart()
 
     def restart(self):
@@ -36,13 +36,13 @@ class Stream:
 
     def batch(self):
         names = self.new_files()
-        trained, position = self.guard.admit(names, Position(), self.head)
+        trained, deferred = self.guard.admit(names, self.head)
         self.listed.update(names)
-        self.head = Manifest(position=position)
+        self.head = Position(deferred=deferred)
         return trained
 
     def has_ready(self):
-        return self.guard.catch_up(self.head, None) is not None
+        return self.guard.has_ready(self.head)
 
 
 def test_appends_are_trained_once_they_are_committed_with_one_warning(table, caplog):
@@ -55,12 +55,12 @@ def test_appends_are_trained_once_they_are_committed_with_one_warning(table, cap
     table.commit(added=[slow])
     assert stream.has_ready()
     assert stream.batch() == [slow]
-    assert stream.head.position.deferred == (failed,)
+    assert stream.head.deferred == (failed,)
 
     (table.root / failed).unlink()
     last = table.append()
     assert stream.batch() == [last]
-    assert stream.head.position.deferred == ()
+    assert stream.head.deferred == ()
     assert caplog.text.count(f"{type(table).__name__} format") == 1
 
 

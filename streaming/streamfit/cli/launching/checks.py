@@ -15,7 +15,6 @@ from streamfit.cluster.jobs import cancellable
 from streamfit.cluster.slots import await_slots, count_slots
 from streamfit.config.job import Job
 from streamfit.config.sources import KafkaSource
-from streamfit.engine import accounts
 from streamfit.engine.destinations import require_writable
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.workers import Workers
@@ -24,9 +23,8 @@ from streamfit.serving import gate
 from streamfit.serving.export import exported
 from streamfit.serving.versions import card_of
 from streamfit.sources.batch import Batch
-from streamfit.sources.choice import Attachment
+from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.files.directory import files_at, is_finished, open_directory
-from streamfit.sources.sampling import with_first_batch
 from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
@@ -134,20 +132,24 @@ class Checks:
         return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
 
     def _source(self) -> Finding:
-        """Reads a first batch through a stream of its own, and scores it."""
+        """Reads the oldest input, and scores it."""
         source = self._job.loaded_source()
         if not isinstance(source, KafkaSource):
             source = source.model_copy(update={"max_files_per_batch": self._sample_files(source.path)})
         attached = Attachment(None, source, True, self._settings.model.deterministic)
-        timeout = self._settings.cluster.stall_timeout
-        return with_first_batch(self._spark, attached, self._store.root, self._head, timeout, self._score) or NO_RECORDS
+        stream = choose_source(self._spark, attached, self._store, self._head.position.generation)
+        try:
+            stream.validate(self._head)
+            return self._score(batch, self._head) if (batch := stream.sample(self._head)) else NO_RECORDS
+        finally:
+            stream.stop()
 
     def _score(self, batch: Batch, head: Manifest) -> Finding:
         if "model" not in self._passed:
             return Finding("it can be read")
         assert self._workers is not None
-        rounds = BatchLoader(self._context, self._settings, self._workers, self._halt).stage(batch, head, "rehearse")
-        outcome = accounts.Outcome.of(batch, rounds.splits, rounds.report)
+        loader = BatchLoader(self._context, self._settings, self._workers, self._halt)
+        outcome = loader.score(batch, head, in_training_mode=True)
         finding = judge_rejects(outcome, self._settings.model)
         if outcome.rows and not outcome.report.trained:
             raise ModelError(

@@ -22,15 +22,15 @@ _OF_WHOLE_FILES = (Cause.WRONG_FORMAT, Cause.UNREADABLE_FILE, Cause.TOO_LARGE, C
 _CAUSES_NAMED = 3
 
 
-def splits_of(batch: Batch, seals: Mapping[Key, SplitReport]) -> tuple[list[SplitReport], bool]:
+def splits_of(batch: Batch, reports: Mapping[Key, SplitReport]) -> tuple[list[SplitReport], bool]:
     """One account for each split of a file or partition of a topic, and whether they are in the order of arrival."""
-    # A transform's rows and its decoder's rejects are sealed apart. A key of two numbers is one of Spark's partitions.
-    if any((seal.rows or seal.causes) and len(key) == 2 and key[1] != DECODED for key, seal in seals.items()):
-        return [batch.own_rejects, *(replace(seal, tail=[]) for seal in seals.values())], False
+    # A transform's rows and its decoder's rejects are reported apart. A key of two numbers is a Spark partition.
+    if any((report.rows or report.causes) and len(key) == 2 and key[1] != DECODED for key, report in reports.items()):
+        return [batch.own_rejects, *(replace(report, tail=[]) for report in reports.values())], False
     places: dict[Place, list[SplitReport]] = {}
-    for key, seal in seals.items():
-        if seal.consumed or seal.rows or seal.causes:
-            places.setdefault(key[0], []).append(seal)
+    for key, report in reports.items():
+        if report.consumed or report.rows or report.causes:
+            places.setdefault(key[0], []).append(report)
     return [batch.own_rejects, *(_joined(places[place]) for place in sorted(places))], isinstance(batch, FileBatch)
 
 

@@ -2,61 +2,47 @@
 
 from __future__ import annotations
 
-import time
-from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
-from streamfit.protocol.errors import (
-    CheckpointError,
-    ClusterError,
-    ModelError,
-    SourceError,
-    StreamfitError,
-    transient_domain,
-)
+from streamfit.protocol.errors import CheckpointError, ClusterError, Domain, ModelError, SourceError, transient_domain
 
 _MODEL_TRIES = 2
 _FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 60.0
+_FINAL = {Domain.STORE: CheckpointError, Domain.MODEL: ModelError, Domain.SOURCE: SourceError}
 
 
+@dataclass(frozen=True)
 class Retries:
-    """Allows `max_retries` within a window of time, and as many in a row however long each attempt takes."""
+    """The recent retries. `max_retries` are allowed within a window, and as many in a row however long each takes."""
 
-    def __init__(self, settings: ClusterSettings, clock: Callable[[], float] = time.monotonic) -> None:
-        self._settings = settings
-        self._clock = clock
-        self._times: deque[float] = deque()
-        self.succeeded()
+    times: tuple[float, ...] = ()
+    in_a_row: int = 0
+    of_model: int = 0
 
-    def succeeded(self) -> None:
-        self._in_a_row = 0
-        self._model_failures = 0
+    @property
+    def pause(self) -> float:
+        """The wait before the latest retry."""
+        return min(_FIRST_PAUSE * 2 ** min(self.in_a_row - 1, 16), _LONGEST_PAUSE)
 
-    def forget_if_quiet(self) -> None:
-        """For a stream's failure, which no success follows while it is idle. A whole window without one ends a row."""
-        if not self._times or self._times[-1] <= self._clock() - self._settings.retry_window:
-            self.succeeded()
+    def after_success(self, *, of_model: bool = True) -> Retries:
+        return Retries(self.times, 0, 0 if of_model else self.of_model)
 
-    def pause_after(self, error: Exception) -> float:
-        """Raises the error that ends the service, if this one is not to be tried again."""
-        cause = transient_domain(error)
-        self._model_failures += cause == "model"
-        if cause is None or self._model_failures >= _MODEL_TRIES:
-            raise error
-        now = self._clock()
-        while self._times and self._times[0] <= now - self._settings.retry_window:
-            self._times.popleft()
-        if len(self._times) >= self._settings.max_retries:
-            raise self._exhausted(error, cause, f"within {spell_duration(self._settings.retry_window)}") from None
-        if self._in_a_row >= self._settings.max_retries:
-            raise self._exhausted(error, cause, "in a row") from None
-        self._in_a_row += 1
-        self._times.append(now)
-        return min(_FIRST_PAUSE * 2 ** min(self._in_a_row - 1, 16), _LONGEST_PAUSE)
+    def after_quiet(self, now: float, settings: ClusterSettings) -> Retries:
+        """Ends a row after a whole window without a failure, since no success follows an idle stream's restart."""
+        return self if self.times and self.times[-1] > now - settings.retry_window else Retries()
 
-    def _exhausted(self, error: Exception, cause: str, span: str) -> StreamfitError:
-        kind = {"storage": CheckpointError, "model": ModelError, "source": SourceError}.get(cause, ClusterError)
-        return kind(f"{error}\nGave up after {self._settings.max_retries} retries {span} (`max_retries`).")
+    def after_failure(self, error: BaseException, now: float, settings: ClusterSettings) -> Retries | BaseException:
+        """Returns the retries with one more, or else the error that ends the run."""
+        domain = transient_domain(error)
+        of_model = self.of_model + (domain is Domain.MODEL)
+        if domain is None or of_model >= _MODEL_TRIES:
+            return error
+        times = tuple(each for each in self.times if each > now - settings.retry_window)
+        if max(len(times), self.in_a_row) < settings.max_retries:
+            return Retries((*times, now), self.in_a_row + 1, of_model)
+        span = f"within {spell_duration(settings.retry_window)}" if len(times) >= settings.max_retries else "in a row"
+        kind = _FINAL.get(domain, ClusterError)
+        return kind(f"{error}\nGave up after {settings.max_retries} retries {span} (`max_retries`).")

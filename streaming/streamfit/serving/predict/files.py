@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from streamfit.ingest.frames import ORIGIN, quoted
 from streamfit.protocol.errors import InputError
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import Fields
 from streamfit.serving.predict.bundle import ModelPath
 from streamfit.serving.predict.scorer import Scorer
@@ -16,7 +17,7 @@ from streamfit.serving.predict.supply import Fixed
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.transforms.transform import Output
-from streamfit.store.manifest import NOTHING, Position
+from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import fold, sources

@@ -12,11 +12,12 @@ from streamfit.ingest.decoding import DECODED, DecodeReport, DecodeRequest, Plac
 from streamfit.ingest.files import FileSplit
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
 from streamfit.protocol.errors import ClusterError
+from streamfit.protocol.ranges import InputFile, Position
 from streamfit.sources.decoding import DecodedBatch, Decoding
 from streamfit.sources.files.contents import contents, local_tasks
 from streamfit.sources.frames import for_each_partition
-from streamfit.store.manifest import Manifest, Position
-from streamfit_connectors.filesystems.contract import Folder
+from streamfit.store.manifest import Manifest
+from streamfit_connectors.filesystems.contract import FileInfo, Folder
 from streamfit_connectors.records.contract import Cause, Column, Reject
 from streamfit_connectors.records.files import is_part_name
 from streamfit_connectors.records.names import find_column
@@ -31,7 +32,21 @@ EMPTY = Reject(None, Cause.EMPTY, "the file is empty")
 FORBIDDEN = Reject(None, Cause.UNREADABLE_FILE, "permission to read the file is denied on every host")
 
 
+def look_up(folder: Folder, name: str) -> FileInfo | None:
+    """Returns None also for a file in a folder that the driver may not enter, which a batch rejects by name."""
+    try:
+        return folder.info(name)
+    except PermissionError:
+        return None
+
+
+def input_file(name: str, info: FileInfo | None) -> InputFile:
+    return InputFile(name=name, size=info.size if info else None, modified_ms=info.modified_ms if info else 0)
+
+
 class FileBatch(DecodedBatch):
+    """A batch of whole files, cut into byte ranges."""
+
     def __init__(
         self,
         position: Position,
@@ -42,13 +57,15 @@ class FileBatch(DecodedBatch):
         names: Sequence[str],
         split_bytes: float = SPLIT_BYTES,
     ) -> None:
-        super().__init__(position, decoding, head, spark)
+        infos = {name: look_up(folder, name) for name in names}
+        files = tuple(input_file(*each) for each in infos.items())
+        super().__init__(position.model_copy(update={"files": files}), decoding, head, spark)
         self._folder = folder
         self.splits: list[FileSplit] = []
         self._present: list[str] = []
         forbidden = self._forbidden(names)
         for name in names:
-            info = None if name in forbidden else folder.info(name)
+            info = None if name in forbidden else infos[name]
             if info and info.size:
                 self._plan(name, info.size, split_bytes)
             elif not (info and is_part_name(name)):  # Spark writes an empty part for a partition with no rows
@@ -98,17 +115,17 @@ class FileBatch(DecodedBatch):
     def _planned_keys(self) -> list[Key]:
         return [(split.number,) for split in self.splits]
 
-    def _deal(self, table: BatchRouting) -> None:
+    def _send_decoded(self, routing: BatchRouting) -> None:
         decoder = self._decoding.decoder
         if not self.splits:
             return
         if self.splits[0].local_path:
             tasks = local_tasks(self._spark, self.splits)
-            action = partial(files.send_files, files.open_tasks, decoder, table)
+            action = partial(files.send_files, files.open_tasks, decoder, routing)
             self._spark.sparkContext.parallelize(tasks, len(tasks)).foreachPartition(action)
         else:
             for frame, opener in contents(self._spark, self.splits):
-                for_each_partition(frame, partial(files.send_files, opener, decoder, table))
+                for_each_partition(frame, partial(files.send_files, opener, decoder, routing))
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         decoder, schema = self._decoding.decoder, request.schema(place="long")
@@ -123,22 +140,19 @@ class FileBatch(DecodedBatch):
     def unreported(self, reports: Mapping[Place, DecodeReport]) -> list[str]:
         return [split.name for split in self.splits if split.number not in reports]
 
-    def require_complete(self, seals: Mapping[Key, SplitReport]) -> None:
+    def require_complete(self, reports: Mapping[Key, SplitReport]) -> None:
         for split in self.splits:
-            if (split.number,) not in seals and (split.number, DECODED) not in seals:
+            if (split.number,) not in reports and (split.number, DECODED) not in reports:
                 raise ClusterError(f"Spark did not read {split.name}.")
-        super().require_complete(seals)
+        super().require_complete(reports)
 
-    def describe(self) -> str:
-        return f"{super().describe()}: {', '.join(self._present)}"
-
-    def origin(self, place: Any, position: int | None, seals: Mapping[Key, SplitReport]) -> str:
+    def origin(self, place: Any, position: int | None, reports: Mapping[Key, SplitReport]) -> str:
         if not isinstance(place, int):
-            return super().origin(place, position, seals)
+            return super().origin(place, position, reports)
         split = self.splits[place]
         if position is None:
             return split.name
         for earlier in (each.number for each in self.splits[:place] if each.name == split.name):
-            seal = seals.get((earlier, DECODED)) or seals.get((earlier,))
-            position += seal.consumed if seal else 0
+            report = reports.get((earlier, DECODED)) or reports.get((earlier,))
+            position += report.consumed if report else 0
         return f"{split.name}, {self._decoding.decoder.position_unit} {position + 1}"

@@ -1,24 +1,16 @@
-"""A directory of drops as a Structured Streaming source. Spark only lists it; our tasks read the files."""
+"""Which files of a directory are input, and how Spark is made to list them."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from streamfit.config.sources import DirectorySource
 from streamfit.protocol.errors import ConfigError
-from streamfit.sources.batch import Batch
-from streamfit.sources.decoding import Decoding
-from streamfit.sources.files.batch import FileBatch
-from streamfit.sources.files.lag import DirectoryLagProbe
-from streamfit.sources.files.tables import TableGuard, commit_states, current_files, find_tables
-from streamfit.sources.query import StreamSource
-from streamfit.store.manifest import Manifest, Position
+from streamfit.protocol.ranges import Position
+from streamfit.sources.files.tables import TableGuard, current_files, find_tables
 from streamfit_connectors.filesystems.contract import Folder, is_hidden
 from streamfit_connectors.filesystems.locations import open_folder, relative_to, without_globs
-from streamfit_connectors.spark.logs import LoggedFile, QueryLog
+from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -60,13 +52,20 @@ def files_at(spark: SparkSession, location: str, what: str) -> tuple[Folder, lis
     return folder, names
 
 
-def read_drops(
-    spark: SparkSession, source: DirectorySource, folder: Folder, decoding: Decoding, log: QueryLog
-) -> StreamSource:
-    listing = (
+def oldest_files(folder: Folder, guard: TableGuard) -> list[str]:
+    """Returns the files that a new job would train, in that order."""
+    files = folder.walk()
+    return guard.admit(
+        sorted(filter(is_finished, files), key=lambda name: (files[name].modified_ms, name)), Position()
+    )[0]
+
+
+def listing_stream(spark: SparkSession, folder: Folder, max_files: int | None) -> DataFrame:
+    """Returns a stream of the directory's finished files, whose contents Spark does not read."""
+    return (
         spark.readStream.format("binaryFile")
         .schema("path string, modificationTime timestamp, length long, content binary")
-        .option("maxFilesPerTrigger", source.max_files_per_batch)
+        .options(**({"maxFilesPerTrigger": max_files} if max_files else {}))
         .option("maxFileAge", _ANY_AGE)
         .option("recursiveFileLookup", "true")
         .option("pathGlobFilter", "{" + ",".join(_finished_globs()) + "}")
@@ -74,63 +73,10 @@ def read_drops(
         .select("path")
     )
 
-    guard = guard_of(spark, folder, log)
 
-    def batch_of(names: Sequence[str], position: Position, head: Manifest) -> Batch:
-        admitted, position = guard.admit(names, position, head)
-        return FileBatch(position, decoding, head, spark, folder, admitted)
-
-    def plan(_: DataFrame, position: Position, head: Manifest) -> Batch:
-        position, logged = logged_files(log, position, head)
-        names = (relative_name(folder, file.uri) for file in sorted(logged, key=lambda each: each[::-1]))
-        # No glob keeps Spark out of a folder such as `_metadata`. A name outside the folder is reported as lost.
-        return batch_of([name for name in names if is_finished(name) or name.startswith("/")], position, head)
-
-    gauge = gauge_of(spark, folder, log, is_finished)
-    return StreamSource(listing, plan, folder.uri, gauge, catch_up=partial(guard.catch_up, plan=partial(batch_of, ())))
-
-
-def gauge_of(spark: SparkSession, folder: Folder, log: QueryLog, accepts: Callable[[str], bool]) -> DirectoryLagProbe:
-    # Spark looks for a sink's log at the path as it is given, escapes included.
-    committed = commit_states(spark, folder, follows_sink=without_globs(folder.uri) == folder.uri)
-    return DirectoryLagProbe(folder, accepts, _newly_listed(folder, log), committed)
-
-
-def guard_of(spark: SparkSession, folder: Folder, log: QueryLog) -> TableGuard:
-    newly_listed, names = _newly_listed(folder, log), set[str]()
-
-    def listed(head: Manifest) -> set[str]:
-        names.update(newly_listed(head))
-        return names
-
-    return TableGuard(find_tables(spark, folder), folder, listed)
-
-
-def _newly_listed(folder: Folder, log: QueryLog) -> Callable[[Manifest], dict[str, int]]:
-    """Each call gives the dates of the files that have entered a commit since the call before."""
-    seen = -1
-
-    def since_last_call(head: Manifest) -> dict[str, int]:
-        nonlocal seen
-        end = -1 if head.position.end is None else head.position.end
-        files = log.files(seen, end)
-        seen = end
-        return {relative_name(folder, file.uri): file.modified_ms for file in files}
-
-    return since_last_call
-
-
-def logged_files(log: QueryLog, position: Position, head: Manifest) -> tuple[Position, list[LoggedFile]]:
-    """The batch's files, and its position with the offsets that they lie between."""
-    assert position.batch is not None
-    start = -1 if head.position.end is None else head.position.end
-    (offset,) = log.end_offsets(position.batch)
-    end = start if offset == "-" else json.loads(offset)["logOffset"]
-    return position.model_copy(update={"start": start, "end": end}), log.files(start, end)
-
-
-def relative_name(folder: Folder, uri: str) -> str:
-    return relative_to(folder.uri, uri)
+def listed_files(log: QueryLog, folder: Folder, after: int, through: int) -> dict[str, int]:
+    """Returns the names and dates of the files that Spark has listed between two of its offsets."""
+    return {relative_to(folder.uri, file.uri): file.modified_ms for file in log.files(after, through)}
 
 
 def _finished_globs() -> Iterator[str]:

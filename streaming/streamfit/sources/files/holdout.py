@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from streamfit.protocol.ranges import Position
 from streamfit.sources.batch import Batch
 from streamfit.sources.choice import Attachment
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.files.directory import files_at
-from streamfit.store.manifest import Manifest, Position
+from streamfit.store.manifest import Manifest
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
 from streamfit.observability.lag import Lag
-from streamfit.store.manifest import Manifest
+from streamfit.protocol.ranges import Position
 from streamfit_connectors.filesystems.contract import Folder
 
 log = logging.getLogger("streamfit")
@@ -24,40 +24,41 @@ _UNCOMMITTED = "%s is not trained, as the log of the table or stream that writes
 
 
 class DirectoryLagProbe:
+    """Compares a directory's listing with the files that the committed model has."""
+
     interval = 1.0
 
     def __init__(
         self,
         folder: Folder,
         accepts: Callable[[str], bool],
-        newly_trained: Callable[[Manifest], Mapping[str, int | None]],
+        trained: Callable[[Position, str], int | None],
         committed: Callable[[Collection[str]], Mapping[str, bool | None]],
         missed: Callable[[int], bool | None] = lambda modified_ms: False,
     ) -> None:
-        """`committed` answers for those files that a log governs, with None for one that it knows to be no data.
+        """`trained` gives a file's date when it was listed, 0 if that is unknown, or None if a position lacks the file.
 
+        `committed` answers for those files that a log governs, with None for one that it knows to be no data.
         `missed` says whether the stream has passed an untrained file by, or None if it cannot be known.
         """
         self._folder = folder
         self._accepts = accepts
-        self._newly_trained = newly_trained
+        self._trained = trained
         self._committed = committed
         self._missed = missed
         self._uncommitted: set[str] = set()
-        self._trained: dict[str, int | None] = {}
         self._first_seen: dict[str, float] = {}
         self._ignored: dict[str, str] = {}
 
-    def measure(self, head: Manifest) -> Lag:
-        self._trained.update(self._newly_trained(head))
+    def measure(self, head: Position) -> Lag:
         now = time.time()
         waiting, ignored = {}, {}
-        files, deferred = self._folder.walk(), set(head.position.deferred)
+        files, deferred = self._folder.walk(), set(head.deferred)
         for name, info in files.items():
             if name in deferred:
                 waiting[name] = info
-            elif name in self._trained:
-                if self._trained[name] not in (None, info.modified_ms):
+            elif (listed_ms := self._trained(head, name)) is not None:
+                if listed_ms not in (0, info.modified_ms):
                     ignored[name] = "changed"
             elif self._accepts(name):
                 if missed := self._missed(info.modified_ms):
@@ -79,9 +80,6 @@ class DirectoryLagProbe:
         self._first_seen = {name: self._first_seen.get(name, now) for name in waiting}
         arrivals = (min(info.modified_ms / 1000, self._first_seen[name]) for name, info in waiting.items())
         return Lag(min(arrivals, default=None), len(waiting), sum(info.size for info in waiting.values()))
-
-    def require_source(self) -> None:
-        pass
 
     def ignored_files(self) -> dict[str, int]:
         return dict.fromkeys(_WARNINGS, 0) | Counter(self._ignored.values())

@@ -15,10 +15,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from streamfit.protocol.errors import InputError
-from streamfit.sources.batch import Batch, PendingBatch
-from streamfit.store.manifest import Manifest, Position
+from streamfit.protocol.ranges import Position
 from streamfit_connectors.filesystems.contract import Folder
-from streamfit_connectors.filesystems.locations import open_folder
+from streamfit_connectors.filesystems.locations import open_folder, without_globs
 from streamfit_connectors.tables.contract import Snapshot
 from streamfit_connectors.tables.file_sink import FileSinkLog
 from streamfit_connectors.tables.finder import TABLE_FORMATS, Table, TableFinder, UnreadableLog
@@ -29,7 +28,9 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamfit")
 _COMMIT_WAIT_SECONDS = 60.0
 _POLL_SECONDS = 0.5
-_GAUGE_RECHECK_SECONDS = 60.0
+RECHECK_SECONDS = 2.0
+"""How often a source looks whether its deferred files have been committed."""
+_LAG_RECHECK_SECONDS = 60.0
 _CLEAN_UP = " That file is not trained yet, so it is enough to have the table delete its old files, as VACUUM does."
 
 
@@ -59,11 +60,12 @@ def current_files(tables: TableFinder, names: Sequence[str]) -> list[str]:
 
 
 def commit_states(
-    spark: SparkSession, folder: Folder, follows_sink: bool
+    spark: SparkSession, folder: Folder, may_follow_sink: bool
 ) -> Callable[[Collection[str]], dict[str, bool | None]]:
-    """Makes `DirectoryGauge`'s `committed`. With `follows_sink`, a sink's log at the folder governs every file."""
-    tables, sink = find_tables(spark, folder, _GAUGE_RECHECK_SECONDS), FileSinkLog(folder)
-    follows_sink = follows_sink and not ignores_sink_logs(spark)
+    """Makes `DirectoryLagProbe`'s `committed`. If Spark follows a sink's log at the folder, that governs every file."""
+    tables, sink = find_tables(spark, folder, _LAG_RECHECK_SECONDS), FileSinkLog(folder)
+    # Spark looks for a sink's log at the path as it is given, escapes included.
+    follows_sink = may_follow_sink and without_globs(folder.uri) == folder.uri and not ignores_sink_logs(spark)
 
     def committed(names: Collection[str]) -> dict[str, bool | None]:
         if names and follows_sink and sink.is_at(folder, ""):
@@ -79,34 +81,13 @@ def commit_states(
     return committed
 
 
-class TableOffer(PendingBatch):
-    """Is committed even if it has no rows, as it changes which files are deferred."""
-
-    @property
-    def commits_when_empty(self) -> bool:
-        return True
-
-
-class CatchUp(TableOffer):
-    """Trains deferred files between two of Spark's batches, since a table's commit gives Spark no new file."""
-
-    def __init__(self, plan: Callable[[Position, Manifest], Batch]) -> None:
-        def at_head(head: Manifest) -> Batch:
-            return plan(head.position.model_copy(update={"start": head.position.end}), head)
-
-        super().__init__(0, at_head)
-
-    def is_in(self, committed: Position) -> bool:
-        return False
-
-
 class TableGuard:
     """Decides which of the files that Spark has listed may be trained."""
 
     def __init__(
-        self, tables: TableFinder, folder: Folder, listed: Callable[[Manifest], Collection[str]] | None
+        self, tables: TableFinder, folder: Folder, listed: Callable[[Position], Collection[str]] | None
     ) -> None:
-        """`listed` gives the files of all batches up to a commit. Without it, any file may have been trained."""
+        """`listed` gives the files of all batches up to a position. Without it, any file may have been trained."""
         self._tables = tables
         self._folder = folder
         self._listed = listed
@@ -119,14 +100,14 @@ class TableGuard:
         with self._lock:
             return bool(self._tables.group(names))
 
-    def admit(self, names: Sequence[str], position: Position, head: Manifest) -> tuple[list[str], Position]:
-        """The files to train now, of `names` and those deferred earlier, and `position` with those that must wait."""
-        candidates = list(dict.fromkeys([*head.position.deferred, *names]))
+    def admit(self, names: Sequence[str], before: Position) -> tuple[list[str], tuple[str, ...]]:
+        """Returns the files to train now, of `names` and those deferred earlier, and the files that must wait."""
+        candidates = list(dict.fromkeys([*before.deferred, *names]))
         held: set[str] = set()
         deferred: list[str] = []
         with self._lock, _readable_log():
             for table, own in self._tables.group(candidates).items():
-                snapshot = self._checked_snapshot(table, own, head, _CLEAN_UP)
+                snapshot = self._checked_snapshot(table, own, before, _CLEAN_UP)
                 waiting = [name for name in own if name not in snapshot.live]
                 held.update(waiting)
                 # A removed file stays deferred, as the record that it was never trained.
@@ -135,21 +116,18 @@ class TableGuard:
                     for name in waiting
                     if not table.is_metadata(name) and (_is_removed(name, snapshot) or self._folder.info(name))
                 )
-        return [name for name in candidates if name not in held], position.model_copy(
-            update={"deferred": tuple(deferred)}
-        )
+        return [name for name in candidates if name not in held], tuple(deferred)
 
-    def catch_up(self, head: Manifest, plan: Callable[[Position, Manifest], Batch]) -> PendingBatch | None:
-        """A batch for the deferred files, if one of them has been committed since."""
+    def has_ready(self, before: Position) -> bool:
+        """Whether a file that was deferred has been committed since."""
         with self._lock, _readable_log():
-            groups = self._tables.group(head.position.deferred)
-            ready = any(not table.snapshot(own).live.isdisjoint(own) for table, own in groups.items())
-        return CatchUp(plan) if ready else None
+            groups = self._tables.group(before.deferred)
+            return any(not table.snapshot(own).live.isdisjoint(own) for table, own in groups.items())
 
-    def await_commits(self, names: Sequence[str], head: Manifest) -> None:
+    def await_commits(self, names: Sequence[str], before: Position) -> None:
         """For a batch that cannot leave a file out. Raises OSError, which is retried, if one stays uncommitted."""
         deadline = time.monotonic() + _COMMIT_WAIT_SECONDS
-        while uncommitted := self._uncommitted(names, head):
+        while uncommitted := self._uncommitted(names, before):
             if time.monotonic() > deadline:
                 raise OSError(
                     f"{self._folder.uri}/{uncommitted[0]} is in a table's folder but not in its log, so its rows may "
@@ -157,23 +135,23 @@ class TableGuard:
                 )
             time.sleep(_POLL_SECONDS)
 
-    def _uncommitted(self, names: Sequence[str], head: Manifest) -> list[str]:
+    def _uncommitted(self, names: Sequence[str], before: Position) -> list[str]:
         found: list[str] = []
         with self._lock, _readable_log():
             for table, own in self._tables.group(names).items():
                 if not isinstance(table.log, FileSinkLog):
-                    snapshot = self._checked_snapshot(table, own, head)
+                    snapshot = self._checked_snapshot(table, own, before)
                     unknown = (name for name in own if name not in snapshot.live and not _is_removed(name, snapshot))
                     found += (name for name in unknown if not table.is_metadata(name) and self._folder.info(name))
         return found
 
-    def _checked_snapshot(self, table: Table, names: list[str], head: Manifest, clean_up: str = "") -> Snapshot:
+    def _checked_snapshot(self, table: Table, names: list[str], before: Position, clean_up: str = "") -> Snapshot:
         if isinstance(table.log, FileSinkLog):  # it never rewrites
             return table.snapshot(names)
         self._announce(table)
-        earlier = self._listed(head) if self._listed else self._folder.walk()
+        earlier = self._listed(before) if self._listed else self._folder.walk()
         trained = {name for name in earlier if table.governs(name) and not table.is_metadata(name)}
-        trained.difference_update(head.position.deferred, names)
+        trained.difference_update(before.deferred, names)
         snapshot = table.snapshot([*trained, *names])
         rewritten = {*snapshot.replaced, *snapshot.patched}
         if any(name in snapshot.untraced for name in names):

@@ -1,21 +1,22 @@
-"""Holds the model's Kafka offsets against the brokers: lag, deleted records and topics that were made anew."""
+"""Holds the model's Kafka offsets against the brokers: deleted records, and topics that were made anew."""
 
 from __future__ import annotations
 
 import json
 import logging
-import time
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 from streamfit.ingest.kafka import place_of
-from streamfit.ingest.routing import Key, SplitReport
-from streamfit.observability.lag import Lag
 from streamfit.protocol.errors import ConfigError, InputError, SourceError
-from streamfit.protocol.splits import Span
-from streamfit.store.manifest import Manifest, Position
-from streamfit_connectors.kafka.broker import Broker, PartitionLag
+from streamfit.protocol.ranges import Position
+from streamfit.protocol.splits import Key, Span, SplitReport
+from streamfit.sources.batch import Batch
+from streamfit_connectors.kafka.broker import Broker
 from streamfit_connectors.kafka.errors import BrokerError, BrokerRefused
 from streamfit_connectors.kafka.offsets import Offsets, Partition, format_offsets, parse_offsets
 from streamfit_connectors.kafka.subscription import Subscription
@@ -35,139 +36,199 @@ def offsets_in(mark: Any, key: str = "offsets") -> dict[Partition, int]:
     return parse_offsets(json.dumps(mark.get(key, {}))) if mark else {}
 
 
-def _mark(offsets: Offsets, topic_ids: dict[str, str]) -> dict[str, Any]:
-    return {"offsets": json.loads(format_offsets(offsets)), "topic_ids": topic_ids}
+def mark_of(offsets: Offsets, topic_ids: Mapping[str, str] | None = None) -> dict[str, Any]:
+    return {"offsets": json.loads(format_offsets(offsets)), "topic_ids": dict(topic_ids or {})}
 
 
-def _committed(head: Manifest, query: QueryLog) -> dict[Partition, int] | None:
-    """None until Spark has chosen where to start."""
-    if head.position.end:
-        return offsets_in(head.position.end)
-    return parse_offsets(first) if (first := query.first_offsets()) else None
+class PlannedOffsets(Protocol):
+    """What a stream has planned to read, apart from what its commits say."""
+
+    def first_offsets(self) -> Offsets | None:
+        """Where the stream begins. None until Spark has chosen that."""
+
+    def planned_offsets(self, head: Position) -> Offsets:
+        """How far the batches after `head` reach."""
 
 
-def _recreated(head: Manifest, topic_ids: dict[str, str], subscription: Subscription) -> list[str]:
-    known = head.position.end["topic_ids"] if head.position.end else {}
-    topics = sorted(topic for topic, now in topic_ids.items() if known.get(topic, now) != now)
-    if topics and not subscription.skips_lost:
-        raise InputError(
-            f"Topic {', '.join(topics)} was deleted and created again, so the model's offsets mean nothing in it. "
-            "The model is kept: `streamfit adopt` lets it read the new topic from the start."
-        )
-    return topics
+class SparkOffsets:
+    """The planned offsets in a query's checkpoint."""
+
+    def __init__(self, query: QueryLog) -> None:
+        self._query = query
+
+    def first_offsets(self) -> Offsets | None:
+        return parse_offsets(first) if (first := self._query.first_offsets()) else None
+
+    def planned_offsets(self, head: Position) -> Offsets:
+        last = self._query.last_planned()
+        batches = range(head.next_batch, 0 if last is None else last + 1)
+        return {key: offset for batch in batches for key, offset in self.end_of(batch).items()}
+
+    def end_of(self, batch: int) -> Offsets:
+        return parse_offsets(self._query.end_offsets(batch))
+
+
+@dataclass(frozen=True)
+class LocatedRange:
+    """A batch's range, held against what the brokers have now."""
+
+    position: Position
+    readable: dict[Partition, range]
+    lost: int
+    count_lost_since: Callable[[Mapping[Key, SplitReport]], int]
+
+    def attach_to(self, batch: Batch) -> Batch:
+        batch.lost_offsets, batch.count_lost = self.lost, self.count_lost_since
+        return batch
 
 
 class TopicLedger:
-    def __init__(self, subscription: Subscription, query: QueryLog, group: str | None) -> None:
-        self._subscription = subscription
-        self._query = query
-        self._group = group
-        self._backlogs: dict[Partition, int] = {}
-        """How far the gauge has seen each partition's records reach. A deleted topic can no longer be asked."""
+    """Notices records that were deleted before they were trained, and topics that were made anew."""
+
+    def __init__(self, subscription: Subscription, planned: PlannedOffsets) -> None:
+        self.subscription = subscription
+        self.backlogs: dict[Partition, int] = {}
+        """How far the lag probe has seen each partition's records reach. A deleted topic can no longer be asked."""
+        self.source = f"Kafka topics {subscription.pattern or ', '.join(subscription.named_topics or ())}"
+        self._planned = planned
         self._counted: tuple[int, list[Partition]] = (-1, [])
         """The last batch that was located, and the deleted partitions that it accounts for."""
-        self._oldest: dict[Partition, int] = {}
-        """Each partition's first offset when that batch was located."""
-        self.source = f"Kafka topics {subscription.pattern or ', '.join(subscription.named_topics or ())}"
+        self._broker = Broker(subscription)
+        self._lock = threading.Lock()
 
-    def gauge(self) -> TopicLagProbe | None:
-        if self._subscription.obstacle:
-            log.warning("Lag cannot be measured: %s", self._subscription.obstacle)
-            return None
-        return TopicLagProbe(self._subscription, self._query, self._group, self._backlogs)
+    def close(self) -> None:
+        with self._lock:
+            self._broker.close()
 
-    def check_start(self, head: Manifest, starting: Any = "earliest") -> None:
-        if self._subscription.obstacle:
+    def extents(self) -> dict[Partition, range]:
+        with self._asking() as broker:
+            return broker.extents()
+
+    def topic_ids(self, partitions: Iterable[Partition]) -> dict[str, str]:
+        topics = {topic for topic, _ in partitions}
+        with self._asking() as broker:
+            return {topic: id_ for topic, id_ in broker.topic_ids().items() if topic in topics}
+
+    def reached(self, head: Position) -> Offsets | None:
+        """Returns the next offsets to train, or None until Spark has chosen where to start."""
+        return offsets_in(head.end) if head.end else self._planned.first_offsets()
+
+    def validate(self, head: Position, starting: Any = "earliest") -> None:
+        if self.subscription.obstacle:
             return
-        with _broker(self._subscription) as broker:
-            extents = broker.extents()
-            _recreated(head, broker.topic_ids(), self._subscription)
-        if absent := _absent_topics(self._subscription, extents):
+        extents = self.extents()
+        self.recreated(head, self.topic_ids(extents))
+        if absent := _absent_topics(self.subscription, extents):
             raise ConfigError(f"The brokers have no topic {absent}. Create it, or correct `topics`.")
-        _require_backlogs(self._subscription, self._query, head, {}, extents)
-        if head.position.end and starting != "earliest":
+        self.require_backlogs(head, extents)
+        if head.end and starting != "earliest":
             log.warning("`starting` is ignored, as the job goes on from its last commit.")
         elif isinstance(starting, dict):
             unnamed = [f"{topic} {number}" for topic, number in extents if number not in starting.get(topic, ())]
             if unnamed:
                 raise ConfigError(f"`starting` must name every partition, and lacks {', '.join(unnamed)}.")
 
-    def locate(self, position: Position, head: Manifest) -> tuple[Position, int]:
-        """The batch's position with its offsets, and how many offsets in it are gone."""
-        assert position.batch is not None
-        start = _committed(head, self._query) or {}
-        end = parse_offsets(self._query.end_offsets(position.batch)[0])
-        mark, lost = _mark(end, {}), 0
-        if not self._subscription.obstacle:
-            with _broker(self._subscription) as broker:
-                read = {topic for topic, _ in end}
-                topic_ids = {topic: id_ for topic, id_ in broker.topic_ids().items() if topic in read}
-                extents = broker.extents()
-            known = self._known_ends(position.batch, head)
-            for topic in _recreated(head, topic_ids, self._subscription):
-                passed = sum(min(start[key], end.get(key, 0)) for key in start if key[0] == topic)
-                log.warning("Topic %s was created again. Spark skips its first %d offsets.", topic, passed)
-                lost += passed
-            self._require_no_truncation(start, end)
-            gone = [key for key in start | known if key not in end and (key in start or key not in extents)]
-            deleted = {key: range(start.get(key, 0), known.get(key, 0)) for key in gone}
-            for key, offset in end.items():
-                oldest = extents[key].start if key in extents else offset
-                deleted[key] = range(
-                    start.get(key, 0), min(oldest, offset) if self._subscription.skips_lost else oldest
-                )
-            lost += count_lost(self._subscription, deleted)
-            self._counted = (position.batch, gone)
-            self._oldest = {key: extents[key].start if key in extents else offset for key, offset in end.items()}
-            ends = {key: extents[key].stop if key in extents else known.get(key, 0) for key in end}
-            latest = {key: offset for key, offset in ends.items() if offset > end[key]}
-            extras = {"latest": json.loads(format_offsets(latest)), "gone": self._gone_ids(head, topic_ids, gone)}
-            mark = _mark(end, topic_ids) | {key: value for key, value in extras.items() if value}
-        return position.model_copy(update={"start": _mark(start, {}), "end": mark}), lost
+    def require_topics(self) -> Collection[Partition]:
+        """Returns the partitions that exist, and raises InputError if a named topic is gone for good."""
+        if self.subscription.obstacle:
+            return ()
+        if absent := _absent_topics(self.subscription, extents := self.extents()):
+            raise InputError(
+                f"Topic {absent} was deleted. The model is kept: once the topic is created again or `topics` is "
+                "corrected, `streamfit adopt` lets it read from the start."
+            )
+        return extents
 
-    def count_lost_since(self, position: Position, seals: Mapping[Key, SplitReport]) -> int:
+    def recreated(self, position: Position, topic_ids: Mapping[str, str]) -> list[str]:
+        """Returns the topics whose id has changed since a position. That raises InputError, unless loss is skipped."""
+        known = position.end["topic_ids"] if position.end else {}
+        topics = sorted(topic for topic, now in topic_ids.items() if known.get(topic, now) != now)
+        if topics and not self.subscription.skips_lost:
+            raise InputError(
+                f"Topic {', '.join(topics)} was deleted and created again, so the model's offsets mean nothing in it. "
+                "The model is kept: `streamfit adopt` lets it read the new topic from the start."
+            )
+        return topics
+
+    def require_backlogs(self, head: Position, present: Container[Partition]) -> None:
+        """Raises if a topic was deleted with records that no batch has planned. No batch may come to notice it."""
+        known = _furthest(offsets_in(head.end, "latest"), self.backlogs.copy())
+        if not (self.subscription.skips_lost or all(key in present for key in known)):
+            reached = _furthest(self.reached(head) or {}, self._planned.planned_offsets(head))
+            gone = {key: range(reached.get(key, 0), known[key]) for key in known if key not in present}
+            count_lost(self.subscription, gone)
+
+    def locate(self, position: Position, head: Position) -> LocatedRange:
+        """Checks the range from `head` to the end of `position` just before it is read."""
+        subscription, start, end = self.subscription, self.reached(head) or {}, offsets_in(position.end)
+        position = position.model_copy(update={"start": mark_of(start)})
+        if subscription.obstacle:
+            return LocatedRange(position, {}, 0, lambda _: 0)
+        topic_ids, extents, lost = self.topic_ids(end), self.extents(), 0
+        known = self._known_ends(position.next_batch, head)
+        self.recreated(position, topic_ids)
+        for topic in self.recreated(head, topic_ids):
+            passed = sum(min(start[key], end.get(key, 0)) for key in start if key[0] == topic)
+            log.warning("Topic %s was created again. Spark skips its first %d offsets.", topic, passed)
+            lost += passed
+        self._require_no_truncation(start, end)
+        gone = [key for key in {**start, **known} if key not in end and (key in start or key not in extents)]
+        deleted = {key: range(start.get(key, 0), known.get(key, 0)) for key in gone}
+        readable = {}
+        for key, offset in end.items():
+            oldest = extents[key].start if key in extents else offset
+            deleted[key] = range(start.get(key, 0), min(oldest, offset) if subscription.skips_lost else oldest)
+            if offsets := range(max(start.get(key, 0), oldest), offset):
+                readable[key] = offsets
+        lost += count_lost(subscription, deleted)
+        self._counted = (position.next_batch, gone)
+        ends = {key: extents[key].stop if key in extents else known.get(key, 0) for key in end}
+        latest = {key: offset for key, offset in ends.items() if offset > end[key]}
+        extras = {"latest": json.loads(format_offsets(latest)), "gone": self._gone_ids(head, topic_ids, gone)}
+        mark = mark_of(end, topic_ids) | {key: value for key, value in extras.items() if value}
+        return LocatedRange(
+            position.model_copy(update={"end": mark}), readable, lost, partial(self._lost_since, readable)
+        )
+
+    def _lost_since(self, readable: Mapping[Partition, range], reports: Mapping[Key, SplitReport]) -> int:
         """Counts the batch's offsets that Kafka deleted after it was located and before they were read."""
-        subscription, start = self._subscription, offsets_in(position.start)
-        if subscription.obstacle or not (subscription.skips_lost or subscription.pattern):  # Spark would have failed
+        if not (self.subscription.skips_lost or self.subscription.pattern):  # Spark would have failed
             return 0
         spans: dict[object, list[Span]] = {}
-        for key, seal in seals.items():
-            spans.setdefault(key[0], []).extend(seal.spans)
+        for key, report in reports.items():
+            spans.setdefault(key[0], []).extend(report.spans)
         unread = [
             (key, gap)
-            for key, end in offsets_in(position.end).items()
-            for gap in _gaps(max(start.get(key, 0), self._oldest.get(key, 0)), end, spans.get(place_of(*key), []))
+            for key, offsets in readable.items()
+            for gap in _gaps(offsets.start, offsets.stop, spans.get(place_of(*key), []))
         ]
-        if not unread:
-            return 0
         # A gap that still lies in the log is a transaction's marker, an aborted record or a compacted one.
-        with _broker(subscription) as broker:
-            extents = broker.extents()
+        extents = self.extents() if unread else {}
         deleted = (
             {key: range(gap.start, min(gap.stop, extents[key].start)) if key in extents else gap} for key, gap in unread
         )
-        return sum(count_lost(subscription, each) for each in deleted)
+        return sum(count_lost(self.subscription, each) for each in deleted)
 
-    def _known_ends(self, batch: int, head: Manifest) -> dict[Partition, int]:
+    def _known_ends(self, batch: int, head: Position) -> dict[Partition, int]:
         if batch > self._counted[0]:
             for key in self._counted[1]:
-                self._backlogs.pop(key, None)
-        return _furthest(offsets_in(head.position.end, "latest"), self._backlogs.copy())
+                self.backlogs.pop(key, None)
+        return _furthest(offsets_in(head.end, "latest"), self.backlogs.copy())
 
     def _require_no_truncation(self, start: Offsets, end: Offsets) -> None:
         for (topic, number), offset in end.items():
-            if offset < start.get((topic, number), 0) and not self._subscription.skips_lost:
+            if offset < start.get((topic, number), 0) and not self.subscription.skips_lost:
                 raise InputError(
                     f"Topic {topic}, partition {number} ends at offset {offset}, and the job is at "
                     f"{start[topic, number]}. Either Kafka has lost records, or `starting` lies beyond its end. "
                     'on_data_loss = "skip" goes on from there.'
                 )
 
-    def _gone_ids(self, head: Manifest, topic_ids: dict[str, str], gone: list[Partition]) -> list[str]:
+    def _gone_ids(self, head: Position, topic_ids: dict[str, str], gone: list[Partition]) -> list[str]:
         """A topic that was only hidden, as by an ACL, comes back with its id, and Spark would read it all again."""
-        before = head.position.end or {}
+        before = head.end or {}
         ids = list(before.get("gone", ()))
-        if (back := [topic for topic, id_ in topic_ids.items() if id_ in ids]) and not self._subscription.skips_lost:
+        if (back := [topic for topic, id_ in topic_ids.items() if id_ in ids]) and not self.subscription.skips_lost:
             raise InputError(
                 f"Topic {', '.join(back)} had vanished and is back, so its records would be trained again. "
                 'on_data_loss = "skip" accepts that.'
@@ -176,6 +237,14 @@ class TopicLedger:
             log.warning("Topic %s was deleted. Records that came after streamfit last saw it cannot be counted.", topic)
             ids += filter(None, [before.get("topic_ids", {}).get(topic)])
         return [id_ for id_ in ids if id_ not in topic_ids.values()][-_REMEMBERED_TOPICS:]
+
+    @contextmanager
+    def _asking(self) -> Iterator[Broker]:
+        try:
+            with self._lock:
+                yield self._broker
+        except BrokerError as error:
+            raise (ConfigError if isinstance(error, BrokerRefused) else SourceError)(str(error)) from None
 
 
 def count_lost(subscription: Subscription, deleted: Mapping[Partition, range]) -> int:
@@ -200,107 +269,9 @@ def _gaps(start: int, end: int, spans: Iterable[Sequence[int]]) -> Iterator[rang
         start = max(start, past)
 
 
-def _require_backlogs(
-    subscription: Subscription, query: QueryLog, head: Manifest, seen: Offsets, present: Container[Partition]
-) -> None:
-    """Raises if a topic was deleted with records that no batch has planned. No batch may come to notice it."""
-    known = _furthest(offsets_in(head.position.end, "latest"), seen)
-    if subscription.skips_lost or all(key in present for key in known):
-        return
-    reached = _committed(head, query) or {}
-    # A batch in hand may have read its share already, and another may have followed since `head` was read.
-    for batch in range(0 if head.position.batch is None else head.position.batch + 1, _batches_planned(query)):
-        reached = _furthest(reached, parse_offsets(query.end_offsets(batch)[0]))
-    count_lost(subscription, {key: range(reached.get(key, 0), known[key]) for key in known if key not in present})
-
-
-def _batches_planned(query: QueryLog) -> int:
-    return 0 if (last := query.last_planned()) is None else last + 1
-
-
 def _furthest(first: Offsets, second: Offsets) -> dict[Partition, int]:
     return {key: max(first.get(key, 0), second.get(key, 0)) for key in {*first, *second}}
 
 
 def _absent_topics(subscription: Subscription, partitions: Iterable[Partition]) -> str:
     return ", ".join(sorted(set(subscription.named_topics or ()) - {topic for topic, _ in partitions}))
-
-
-@contextmanager
-def _broker(subscription: Subscription) -> Iterator[Broker]:
-    try:
-        with Broker(subscription) as broker:
-            yield broker
-    except BrokerError as error:
-        raise (ConfigError if isinstance(error, BrokerRefused) else SourceError)(str(error)) from None
-
-
-class TopicLagProbe:
-    interval = 1.0
-
-    def __init__(
-        self, subscription: Subscription, query: QueryLog, group: str | None, backlogs: dict[Partition, int]
-    ) -> None:
-        """It keeps `backlogs` up to date with how far each partition's untrained records reach."""
-        self._subscription = subscription
-        self._query = query
-        self._group = group
-        self._backlogs = backlogs
-        self._arrivals: dict[Partition, tuple[int, float]] = {}
-        """An offset of each partition, and a time by which the records before it had arrived."""
-        self._broker = Broker(subscription, timeout=5)
-        self._mirrored: Any = None
-
-    def measure(self, head: Manifest) -> Lag | None:
-        try:
-            _recreated(head, self._broker.topic_ids(), self._subscription)
-            if (committed := _committed(head, self._query)) is None:
-                return None
-            partitions = self._broker.measure(committed)
-            self._mirror(head, committed)
-        except BrokerError as error:
-            raise OSError(str(error)) from None
-        if not partitions and not self._subscription.pattern:
-            raise OSError("The brokers no longer have the topics.")
-        if self._subscription.pattern:
-            self._note_backlogs(committed, partitions)
-            _require_backlogs(self._subscription, self._query, head, self._backlogs.copy(), partitions)
-        self._arrivals = {
-            key: self._arrival(key, committed.get(key, 0), lag) for key, lag in partitions.items() if lag.records
-        }
-        return Lag(min((when for _, when in self._arrivals.values()), default=None), partitions=partitions)
-
-    def require_source(self) -> None:
-        with _broker(self._subscription) as broker:
-            if absent := _absent_topics(self._subscription, broker.extents()):
-                raise InputError(
-                    f"Topic {absent} was deleted. The model is kept: once the topic is created again or `topics` is "
-                    "corrected, `streamfit adopt` lets it read from the start."
-                )
-
-    def ignored_files(self) -> dict[str, int]:
-        return {}
-
-    def close(self) -> None:
-        self._broker.close()
-
-    def _note_backlogs(self, committed: Offsets, partitions: Mapping[Partition, PartitionLag]) -> None:
-        for key, offset in self._backlogs.copy().items():
-            if offset <= committed.get(key, 0) or (key in partitions and not partitions[key].records):
-                self._backlogs.pop(key, None)
-        self._backlogs |= {key: committed.get(key, 0) + lag.records for key, lag in partitions.items() if lag.records}
-
-    def _arrival(self, key: Partition, position: int, lag: PartitionLag) -> tuple[int, float]:
-        """A record whose timestamp cannot be read is at least as old as the first sight of its offset."""
-        if lag.oldest_timestamp is not None:
-            return position + 1, lag.oldest_timestamp
-        known = self._arrivals.get(key)
-        return known if known and position < known[0] else (position + lag.records, time.time())
-
-    def _mirror(self, head: Manifest, committed: Offsets) -> None:
-        if self._group and head.position.end and committed != self._mirrored:
-            try:
-                self._broker.mirror(self._group, committed)
-            except BrokerRefused as error:  # it is only for display, so training goes on
-                log.warning("%s", error)
-            self._mirrored = committed

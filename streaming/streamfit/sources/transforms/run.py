@@ -84,7 +84,7 @@ class TransformRun:
         self._found: set[Column] = set()
         self._unread: list[str] = []
 
-    def attempt(self, output: Output, table: BatchRouting | None, job: Callable[[list[DataFrame]], None]) -> bool:
+    def attempt(self, output: Output, routing: BatchRouting | None, job: Callable[[list[DataFrame]], None]) -> bool:
         """Runs `job` on the transformed frames. False means that its work is void: `revise`, and attempt again."""
         if output != self._output:
             self._begin(output)
@@ -93,7 +93,7 @@ class TransformRun:
         except ConfigError as error:
             self._error = error
             return False
-        requests = self._requests(analyses, table)
+        requests = self._requests(analyses, routing)
         try:
             with self._decoded(requests, cached=self._reads_first) as tiers, unlogged_errors():
                 job(
@@ -145,13 +145,13 @@ class TransformRun:
         tiers = [each for each in (*apart, wide) if each and self._usage_with(each)]
         return [first, *(self._analyse(replaced(self.columns, each)) for each in tiers)]
 
-    def _requests(self, analyses: Sequence[Analysis], table: BatchRouting | None) -> list[DecodeRequest]:
+    def _requests(self, analyses: Sequence[Analysis], routing: BatchRouting | None) -> list[DecodeRequest]:
         """The widest tier rejects only what all reject, so it keeps the accounts."""
         requests: list[DecodeRequest] = []
         for analysis in analyses:
             columns = tuple(replace(each, lenient=not analysis.usage.get(each.name, True)) for each in analysis.columns)
             earlier = tuple(request.columns for request in requests)
-            accounts = table if len(requests) == len(analyses) - 1 else None
+            accounts = routing if len(requests) == len(analyses) - 1 else None
             requests.append(DecodeRequest(columns, earlier, dict(self._excluded), accounts, new_mailbox(self._context)))
         return requests
 

@@ -7,7 +7,6 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from datetime import datetime
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +15,8 @@ from pyspark.serializers import AutoBatchedSerializer, BatchedSerializer, CPickl
 
 from streamfit.cluster.jobs import cancellable, spark_message
 from streamfit.protocol.errors import ClusterError, StreamfitError
+from streamfit.sources import rdds
+from streamfit.sources.query import Query
 from streamfit.tfos.driver.metrics import FeedMetrics
 from streamfit.tfos.driver.nodes import Nodes
 from streamfit.tfos.tasks.feeding import Feeder
@@ -24,9 +25,6 @@ from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-_live: dict[str, Feeds] = {}
-"""Spark checkpoints the function that a DStream calls, so that function can hold only a name."""
 
 
 class Feeds:
@@ -40,7 +38,7 @@ class Feeds:
         self._stopping = False
         self._scratch = ExitStack()
         self._fed: dict[QueryLog, int] = {}
-        self.queries: list[Any] = []
+        self.queries: list[Query] = []
 
     def feeder(self) -> Feeder:
         nodes = self._nodes
@@ -64,15 +62,11 @@ class Feeds:
                 nodes.wait(lambda: (report := nodes.refresh(worker, 0.5)) and not report.waiting)  # noqa: B023
 
     def attach_dstream(self, stream: Any) -> None:
-        name = self._name
-        _live[name] = self
+        rdds.receivers[self._name] = self
+        rdds.forward(stream, self._name)
 
-        def on_rdd(when: datetime, rdd: RDD[Any]) -> None:
-            from streamfit.tfos.driver import feeds
-
-            feeds._live[name].feed(rdd, when.timestamp())
-
-        stream.foreachRDD(on_rdd)
+    def on_rdd(self, time_ms: int, rdd: RDD[Any]) -> None:
+        self.feed(rdd, time_ms / 1000)
 
     def attach_frame(self, stream: DataFrame, checkpoint: str | None) -> Any:
         """Without a `checkpoint`, Spark's is temporary, and the next run starts the stream again."""
@@ -89,9 +83,8 @@ class Feeds:
                 self._fed[log] = number
                 self._metrics.fed(log, number)
 
-        writer = stream.writeStream.foreachBatch(on_batch).trigger(processingTime="1 second")
-        self.queries.append(writer.option("checkpointLocation", log.uri).start())
-        return self.queries[-1]
+        self.queries.append(Query(stream, log, 1, on_batch))
+        return self.queries[-1].handle
 
     def await_streams(self, ssc: Any, seconds: float | None) -> bool:
         """Until every stream has ended, or someone has asked them to. Then they are stopped."""
@@ -104,7 +97,7 @@ class Feeds:
         return ended
 
     def close(self) -> None:
-        _live.pop(self._name, None)
+        rdds.receivers.pop(self._name, None)
         self._stop(None, gracefully=False)
         self._scratch.close()
 
@@ -127,7 +120,7 @@ class Feeds:
         return self._nodes.server.done or terminated or self._nobody_reads()
 
     def _have_ended(self, ssc: Any) -> bool:
-        waits: list[Callable[[float], Any]] = [query.awaitTermination for query in self.queries]
+        waits: list[Callable[..., Any]] = [query.handle.awaitTermination for query in self.queries]
         try:
             return all([wait(0.1) for wait in waits + ([ssc.awaitTerminationOrTimeout] if ssc else [])])  # noqa: C419
         except StreamfitError:
@@ -146,5 +139,4 @@ class Feeds:
                 # Or the next run would feed the last batch again.
                 self._nodes.wait(lambda: all(log.last_committed() == fed for log, fed in self._fed.items()), 10)
         for query in self.queries:
-            with suppress(Exception):
-                query.stop()
+            query.stop()

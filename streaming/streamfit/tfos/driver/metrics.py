@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,8 +17,9 @@ from streamfit.observability.lag import Lag
 from streamfit.observability.monitor import Monitor
 from streamfit.observability.server import MetricsServer
 from streamfit.observability.state import ServiceState
-from streamfit.sources.dataframe import read_own_frame
-from streamfit.store.manifest import Manifest, Position, Rows
+from streamfit.protocol.ranges import Position
+from streamfit.sources.upstream import find_upstream
+from streamfit.store.manifest import Manifest, Rows
 from streamfit.tfos.driver.nodes import NO_REPORT, Nodes
 from streamfit_connectors.spark.logs import QueryLog
 
@@ -62,21 +62,15 @@ class FeedMetrics:
     def follow(self, stream: DataFrame, log: QueryLog) -> None:
         """A DataFrame's backlog is in its source, so its lag is measured there or not at all."""
         self._follows_a_frame = True
-        if self._monitor is None and (gauge := read_own_frame(stream, None, log, deterministic=False).gauge):
-            self._monitor, self._log = Monitor(gauge, self._source), log
+        if self._monitor is None and (upstream := find_upstream(stream, None, log, deterministic=False)).lag_probe:
+            self._monitor, self._log, self._end_of = Monitor(upstream.lag_probe, self._source), log, upstream.end_of
             if (done := log.last_committed()) is not None:
                 self.fed(log, done)
             self._monitor.start()
 
     def fed(self, log: QueryLog, number: int) -> None:
-        if self._monitor and log is self._log and (line := log.end_offsets(number)[0]) != "-":
-            offsets = json.loads(line)
-            end = (
-                offsets["logOffset"]
-                if isinstance(offsets.get("logOffset"), int)
-                else {"offsets": offsets, "topic_ids": {}}
-            )
-            self._source.head = Manifest(position=Position(end=end))
+        if self._monitor and log is self._log:
+            self._source.head = Manifest(position=Position(end=self._end_of(number)))
 
     def collect(self) -> Iterator[Metric]:
         reports = [each.report for each in self._nodes.workers if each.report is not NO_REPORT]

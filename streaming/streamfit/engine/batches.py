@@ -1,0 +1,117 @@
+"""The work on a micro-batch: training and judging it, and later its snapshot and its commit."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from streamfit.config.settings import ModelSettings
+from streamfit.engine import accounts
+from streamfit.engine import events as e
+from streamfit.engine.accounts import Outcome, TrainedBatch
+from streamfit.engine.coordinator import Purpose, TrainingCoordinator
+from streamfit.engine.loader import BatchLoader
+from streamfit.engine.policies import baseline, drift, reject_limit, spikes
+from streamfit.engine.policies.fills import FillWatch
+from streamfit.engine.workers import Workers
+from streamfit.protocol.errors import Diverged
+from streamfit.sources.batch import Batch
+from streamfit.store.deltas import next_delta
+from streamfit.store.manifest import Manifest
+from streamfit.store.ranges import RangeLog
+from streamfit.store.writer import Writer
+
+log = logging.getLogger("streamfit")
+
+
+class BatchTrainer:
+    """Carries out the effects that take a batch from its plan to a commit. Only `commit` runs beside the others."""
+
+    def __init__(
+        self, settings: ModelSettings, loader: BatchLoader, workers: Workers, writer: Writer, ranges: RangeLog | None
+    ) -> None:
+        self._settings = settings
+        self._loader = loader
+        self._workers = workers
+        self._writer = writer
+        self._ranges = ranges
+        self._fills = FillWatch()
+        self._started = 0.0
+        self._head_is_known = True
+
+    def plan(self, effect: e.Plan) -> e.Planned | e.Skipped:
+        self._started = time.monotonic()
+        return e.Planned(batch) if (batch := effect.batch.plan(effect.base)) else e.Skipped()
+
+    def train(self, effect: e.Train) -> e.Trained | e.Skipped | e.Overflowed:
+        batch, base, settings = effect.plan, effect.base, self._settings
+        purpose = Purpose.COUNT if effect.check_every_step else Purpose.TRAIN
+        attempt = self._loader.load(batch, base, Purpose.SCORE_IN_TRAINING_MODE if settings.spike_factor else purpose)
+        verdict = spikes.judge(base.loss_level, attempt.report, settings)
+        has_rows = any(split.rows for split in attempt.splits.values())
+        if has_rows and not verdict.holds and (settings.spike_factor or effect.check_every_step):
+            attempt.train_all(effect.check_every_step)
+        if attempt.report and not attempt.report.finite:
+            if effect.check_every_step:
+                raise Diverged("The model's state is not finite, even with every step checked. Nothing was committed.")
+            log.warning("A step overflowed the model or its optimizer. Training the batch again without it.")
+            return e.Overflowed()
+        outcome = Outcome.of(batch, attempt.splits, attempt.report)
+        if not base.model:
+            accounts.fail_if_all_rejected(outcome)
+        if not (outcome.rows or outcome.causes or batch.commits_when_empty):
+            return e.Skipped()
+        return e.Trained(self._judge(batch, base, attempt, outcome, verdict))
+
+    def take_snapshot(self, effect: e.TakeSnapshot) -> e.SnapshotTaken:
+        if not any(batch.changed_model for batch in effect.batches):
+            return e.SnapshotTaken(None)
+        return e.SnapshotTaken(self._workers.save(next_delta(effect.head.parts)))
+
+    def commit(self, effect: e.Commit) -> e.Committed:
+        started, writer = time.monotonic(), self._writer
+        if not self._head_is_known:
+            writer.reload()
+        if writer.head.sequence == effect.head.sequence:  # or an earlier try went through after all
+            self._head_is_known = False
+            manifest, rejects = accounts.combined(effect.head, effect.batches)
+            writer.commit(manifest, effect.snapshot, rejects)
+        self._head_is_known = True
+        self._workers.committed(writer.head)
+        if self._ranges:
+            self._ranges.tidy(writer.head.position)
+        return e.Committed(writer.head, time.monotonic() - started)
+
+    def _judge(
+        self, batch: Batch, base: Manifest, attempt: TrainingCoordinator, outcome: Outcome, verdict: spikes.Verdict
+    ) -> TrainedBatch:
+        """Puts a batch before each policy, any of which may refuse it, and adds it to the account."""
+        settings, signature = self._settings, self._workers.signature
+        splits, in_order = reject_limit.splits_of(batch, attempt.splits)
+        recent_rejects = reject_limit.admit(base, outcome, splits, in_order, settings.max_reject_fraction)
+        if verdict.holds:
+            outcome = accounts.held_back(outcome, batch, verdict.reason)
+        manifest = accounts.successor(base, batch, outcome, settings.max_skipped_fraction)
+        losses = outcome.report.step_losses
+        drifted, drift_notice = drift.observe(base, losses, settings.drift_threshold)
+        compared, far_worse = baseline.observe(base.baseline, losses, outcome.report.baseline, settings.score_window)
+        supplied = {name for split in attempt.splits.values() for name in split.supplied}
+        all_filled = self._fills.observe(signature.columns if signature else (), supplied, outcome.rows)
+        changed_model = bool(outcome.rows) and not verdict.holds
+        watched = {
+            "model": self._workers.model if changed_model else base.model,
+            "loss_level": verdict.level,
+            "held_batches": base.held_batches + verdict.holds,
+            "drift": drifted,
+            "baseline": compared,
+            "recent_rejects": recent_rejects,
+        }
+        return TrainedBatch(
+            manifest.model_copy(update=watched),
+            changed_model,
+            outcome.rejects,
+            outcome.by_cause(),
+            [each for each in (verdict.reason, drift_notice, far_worse, all_filled) if each],
+            time.monotonic() - self._started,
+            {"stage": attempt.loading_seconds, "train": attempt.training_seconds},
+        )

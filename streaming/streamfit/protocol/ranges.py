@@ -1,0 +1,62 @@
+"""A micro-batch's input as a value, which the range log and the commits store."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+RANGE_LOG, DSTREAM = "range-log", "dstream"
+"""The values of `stream_id` that are not a query's id."""
+_FILES_NAMED = 10
+
+
+class InputFile(BaseModel):
+    """A file of a batch, by its name under the source's directory."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    size: int | None
+    """None if the file had gone, or was listed by an earlier release."""
+    modified_ms: int
+
+
+class Position(BaseModel):
+    """The range of input that a batch or a commit covers, and so how far the stream has been read."""
+
+    model_config = ConfigDict(frozen=True)
+
+    generation: int = 0
+    """Rises when the model adopts a new stream."""
+    stream_id: str | None = None
+    """What numbers the batches: RANGE_LOG, DSTREAM or a Spark query's id. None until the generation's first batch."""
+    source: str | None = None
+    """The directory or the topics that the stream reads, where they are known."""
+    batch: int | None = None
+    """The batch's number, or a DStream's batch time in milliseconds."""
+    start: Any = None
+    end: Any = None
+    """The source's own offsets, before and after the range."""
+    files: tuple[InputFile, ...] = ()
+    deferred: tuple[str, ...] = ()
+    """Files that Spark has listed and their table has not committed. Each is trained once it has."""
+
+    @property
+    def next_batch(self) -> int:
+        return 0 if self.batch is None else self.batch + 1
+
+    def spelled(self, most_files: int | None = _FILES_NAMED) -> str:
+        if self.batch is None:
+            return "a new stream"
+        text = f"batch time {self.batch} ms" if self.stream_id == DSTREAM else f"batch {self.batch}"
+        if isinstance(self.end, dict):
+            for topic, ends in self.end["offsets"].items():
+                starts = self.start["offsets"].get(topic, {})
+                text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
+        elif self.source:
+            text += f" of {self.source}"
+        if names := [file.name for file in self.files[:most_files]]:
+            more = len(self.files) - len(names)
+            text += f": {', '.join(names)}" + (f" and {more:,} more" if more else "")
+        return text
