@@ -17,7 +17,8 @@ from streamfit.serving.predict.bundle import Bundle
 from streamfit.serving.predict.scorer import Model
 from streamfit.worker.rows import RowQueue
 from streamfit_connectors.filesystems.locations import open_folder
-from streamfit_connectors.records.conform import conform, conform_objects, infer_objects
+from streamfit_connectors.records.conform import conform, conform_objects
+from streamfit_connectors.records.infer import infer_objects
 from tests.learning.harness import code, settings
 
 

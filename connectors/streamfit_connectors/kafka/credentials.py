@@ -22,7 +22,7 @@ from streamfit_connectors.kafka.settings import KafkaSecurity
 
 @dataclass(frozen=True)
 class Credentials:
-    """Contents, not paths, so that they work on hosts that lack the files."""
+    """The TLS and SASL material of a client. It holds contents, not paths, so it works on hosts that lack the files."""
 
     tls: bool = False
     check_hostname: bool = True

@@ -18,23 +18,21 @@ _STARTING = (
 
 
 class KafkaSecurity(BaseModel):
-    """Serves both Spark's connector and the client that measures lag."""
+    """The keys of `[source.security]`, for both Spark's connector and the client that measures lag."""
 
     model_config = _STRICT
 
-    tls: bool | None = Field(default=None, description="Encrypt connections. Implied by any of the TLS files.")
-    ca_file: Path | None = Field(default=None, description="PEM certificates to trust, in place of the system's.")
-    certificate_file: Path | None = Field(default=None, description="The client's PEM certificate chain.")
-    key_file: Path | None = Field(default=None, description="The client's PEM private key.")
-    key_password_env: str | None = Field(default=None, description="The variable that holds the key's password.")
-    key_password_file: Path | None = Field(default=None, description="The file that holds the key's password.")
-    check_hostname: bool = Field(default=True, description="Require the broker's name in its certificate.")
-    sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = Field(
-        default=None, description="The SASL mechanism to log in with."
-    )
-    username: str | None = Field(default=None, min_length=1, description="The SASL user.")
-    password_env: str | None = Field(default=None, description="The variable that holds the SASL password.")
-    password_file: Path | None = Field(default=None, description="The file that holds the SASL password.")
+    tls: bool | None = None
+    ca_file: Path | None = None
+    certificate_file: Path | None = None
+    key_file: Path | None = None
+    key_password_env: str | None = None
+    key_password_file: Path | None = None
+    check_hostname: bool = True
+    sasl: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] | None = None
+    username: str | None = Field(default=None, min_length=1)
+    password_env: str | None = None
+    password_file: Path | None = None
 
     @property
     def uses_tls(self) -> bool:
@@ -82,42 +80,19 @@ class KafkaSecurity(BaseModel):
 
 
 class KafkaOptions(BaseModel):
-    """What to read from Kafka, and how."""
+    """The `[source]` keys that say what to read from Kafka. docs/kafka.md explains each."""
 
     model_config = _STRICT
 
-    bootstrap_servers: tuple[str, ...] = Field(
-        min_length=1, description="Brokers as host:port, in a list or joined by commas."
-    )
-    topics: tuple[str, ...] = Field(default=(), description="The topics to read.")
-    topic_pattern: str | None = Field(
-        default=None,
-        min_length=1,
-        description="Read every topic whose whole name matches this regular expression.",
-    )
-    starting: Literal["earliest", "latest"] | datetime | dict[str, dict[int, int]] = Field(
-        default="earliest",
-        description='Where a new job starts: "earliest", "latest", a time, or given offsets.',
-    )
-    group: str | None = Field(
-        default=None,
-        min_length=1,
-        description="A consumer group to mirror the model's offsets to, for lag tools.",
-    )
-    max_records_per_batch: int = Field(
-        default=100_000,
-        gt=0,
-        strict=True,
-        description="The most records in one micro-batch, over all partitions.",
-    )
-    on_data_loss: Literal["fail", "skip"] = Field(
-        default="fail", description="What to do when records were deleted before they were trained."
-    )
-    connector_jars: tuple[str, ...] = Field(
-        default=(),
-        description="Jars, folders of jars or URIs that hold Spark's connector, in place of a download.",
-    )
-    security: KafkaSecurity = Field(default=KafkaSecurity(), description="TLS and SASL.")
+    bootstrap_servers: tuple[str, ...] = Field(min_length=1)
+    topics: tuple[str, ...] = ()
+    topic_pattern: str | None = Field(default=None, min_length=1)
+    starting: Literal["earliest", "latest"] | datetime | dict[str, dict[int, int]] = "earliest"
+    group: str | None = Field(default=None, min_length=1)
+    max_records_per_batch: int = Field(default=100_000, gt=0, strict=True)
+    on_data_loss: Literal["fail", "skip"] = "fail"
+    connector_jars: tuple[str, ...] = ()
+    security: KafkaSecurity = KafkaSecurity()
 
     def relative_to(self, directory: Path) -> Self:
         """A copy in which relative paths count from `directory`."""

@@ -13,7 +13,7 @@ from streamfit_connectors.kafka.settings import KafkaOptions
 
 @dataclass(frozen=True)
 class Subscription:
-    """Has one of `topics`, `pattern` and `assigned`."""
+    """What a stream reads from Kafka, and with which credentials. Has one of `topics`, `pattern` and `assigned`."""
 
     bootstrap_servers: tuple[str, ...]
     topics: tuple[str, ...] = ()

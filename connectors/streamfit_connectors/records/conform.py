@@ -9,17 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .arrays import arrow_type
 from .checks.batches import batch_leaves
 from .checks.objects import ObjectFields
 from .checks.rows import RowChecker, show, value_at
 from .contract import Cause, Column, Decoded, Reject
 from .formats import DEFAULTS
-from .infer import infer_batch, infer_objects, is_surveyed, unasked_in_batch, unasked_in_objects
-from .names import Names, find_column, sources
+from .infer import is_surveyed, unasked_in_batch, unasked_in_objects
+from .names import Names, sources
 from .rejects import Faults, no_rows
-
-__all__ = ["arrow_type", "conform", "conform_objects", "find_column", "infer_batch", "infer_objects"]
 
 _FIELDS_SHOWN = 20
 

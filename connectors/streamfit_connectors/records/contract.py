@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Scalar = bool | int | float | str
+Span = tuple[int, int]
+"""A range of a file's bytes."""
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,7 @@ class Format(Protocol):
     def infer_values(self, values: pa.Array) -> list[Column]:
         """The same for messages."""
 
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
+    def read_file(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         """Decode the records that begin in a byte range of a seekable file, in bounded memory.
 
         Spans that tile the file yield each record once between them, and their `consumed` add up to the

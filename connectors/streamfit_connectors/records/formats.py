@@ -31,47 +31,23 @@ _APPLIES_TO = {
 
 
 class FormatOptions(BaseModel):
-    """The `[source]` keys that concern decoding."""
+    """The `[source]` keys that concern decoding. docs/records.md explains each."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
-    format: Literal["csv", "json", "parquet", "avro", "tfrecord", "image"] = Field(
-        default="csv", description="How records are encoded. `json` is one object a line or message."
-    )
-    columns: tuple[str, ...] | None = Field(
-        default=None, description='Names the fields of CSV without a header: `["label", "pixels[784]"]`.'
-    )
-    delimiter: str | None = Field(
-        default=None, description="The character between CSV fields. Comma, semicolon, tab and bar are found."
-    )
-    decimal: Literal[".", ","] | None = Field(
-        default=None, description="The decimal mark in CSV, which settles what `1,234` and `1.234` mean."
-    )
-    escape: Literal['"', "\\"] | None = Field(
-        default=None, description="What escapes a quote in quoted CSV: a quote, or a backslash as Spark writes."
-    )
-    encoding: str | None = Field(
-        default=None, description="Of text without a byte-order mark, such as `windows-1252`. Else UTF-8."
-    )
-    avro_schema: str | None = Field(default=None, description="The schema that plain Avro messages were written with.")
-    schema_registry: str | None = Field(
-        default=None,
-        repr=False,
-        description="The registry's URL, for messages in Confluent's framing. JSON needs none.",
-    )
-    max_record_bytes: int = Field(
-        default=32 << 20, gt=0, le=1 << 29, description="The largest line, message, record or picture file."
-    )
-    max_nesting: int = Field(default=64, gt=0, le=200, description="The deepest nesting in JSON and Avro.")
-    max_image_pixels: int = Field(
-        default=64_000_000, gt=0, le=128_000_000, description="The largest picture, as width times height."
-    )
-    max_decompressed_bytes: int = Field(
-        default=64 << 30, gt=0, description="The most that gzip, Avro or a Parquet row group may expand to."
-    )
-    max_compression_ratio: int = Field(
-        default=500, gt=0, description="How many times its size gzip or Avro may expand to, once past 64 MiB."
-    )
+    format: Literal["csv", "json", "parquet", "avro", "tfrecord", "image"] = "csv"
+    columns: tuple[str, ...] | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    escape: Literal['"', "\\"] | None = None
+    encoding: str | None = None
+    avro_schema: str | None = None
+    schema_registry: str | None = Field(default=None, repr=False)
+    max_record_bytes: int = Field(default=32 << 20, gt=0, le=1 << 29)
+    max_nesting: int = Field(default=64, gt=0, le=200)
+    max_image_pixels: int = Field(default=64_000_000, gt=0, le=128_000_000)
+    max_decompressed_bytes: int = Field(default=64 << 30, gt=0)
+    max_compression_ratio: int = Field(default=500, gt=0)
 
     @field_validator("columns")
     @classmethod

@@ -11,27 +11,24 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
+from .base import BaseFormat
 from .checks.pictures import JPEG, PNG, is_picture_shape
 from .conform import conform
-from .contract import Cause, Column, Decoded
-from .files import is_first_span, misfit, read_at
-from .formats import FormatOptions
+from .contract import Cause, Column, Decoded, Span
+from .files import misfit, read_at
 from .infer import SAMPLE_RECORDS
 from .messages import read_messages, sample_messages
 from .names import Names, find_column
-from .rejects import BadInput, Faults, file_runs, merge, no_rows, printable, too_large
+from .rejects import BadInput, Faults, merge, no_rows, printable, too_large
 
 _FIELDS = {"image": "binary", "label": "string", "path": "string"}
 _SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(?://[^/]*)?(?=/)")
 
 
-class ImageFormat:
-    """Gives `image`, `label` and `path`. A wanted column with a picture's shape is `image` by any name."""
+class ImageFormat(BaseFormat):
+    """Decodes pictures to `image`, `label` and `path`. A column with a picture's shape is `image` by any name."""
 
-    position_unit = "record"
-
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+    splittable = False
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         if not read_at(file, 0, len(PNG)).startswith((PNG, JPEG)):
@@ -42,13 +39,6 @@ class ImageFormat:
         sample = sample_messages(values, self._options, SAMPLE_RECORDS)
         found = any(message.startswith((PNG, JPEG)) for message in sample)
         return [Column("image", "binary", loose=True)] if found else []
-
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        if not is_first_span(file, span):
-            return iter(())
-        return file_runs(self._read_picture(file, printable(name), columns), columns, True)
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
@@ -63,8 +53,8 @@ class ImageFormat:
 
         return read_messages(values, columns, self._options, decode)
 
-    def _read_picture(self, file: BinaryIO, name: str, columns: Sequence[Column]) -> Iterator[Decoded]:
-        limit = self._options.max_record_bytes
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
+        name, limit = printable(name), self._options.max_record_bytes
         data = read_at(file, 0, max(limit + 1, len(PNG)))
         if not data.startswith((PNG, JPEG)):
             raise misfit(data[:8192], "image")

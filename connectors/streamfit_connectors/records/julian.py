@@ -14,7 +14,7 @@ _TICKS_A_DAY = {"s": 86_400, "ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 8
 
 
 class Rebaser:
-    """Goes by the footer, as Spark does: a `LEGACY` rebase mode leaves a key there, and old versions had no other."""
+    """Converts one file's Julian dates, if its footer shows a `LEGACY` rebase mode or an old Spark version."""
 
     def __init__(self, parquet: pq.ParquetFile) -> None:
         footer = parquet.metadata.metadata or {}

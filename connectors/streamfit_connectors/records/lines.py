@@ -39,7 +39,7 @@ def split_lines(data: bytes) -> pa.Array:
 
 
 class TextFile:
-    """Raises `BadInput` for a file that is not text."""
+    """An open text file, read as UTF-8 lines. Raises `BadInput` for a file that is not text."""
 
     def __init__(self, file: BinaryIO, options: FormatOptions) -> None:
         self._file = file

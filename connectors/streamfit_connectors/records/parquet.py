@@ -13,16 +13,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from .base import BaseFormat
 from .checks.batches import batch_leaves
 from .conform import conform
-from .contract import Cause, Column, Decoded, Reject
-from .files import is_first_span, misfit, read_at
-from .formats import FormatOptions
+from .contract import Cause, Column, Decoded, Reject, Span
+from .files import misfit, read_at
 from .infer import infer_batch, is_surveyed
 from .julian import Rebaser
 from .messages import read_messages
 from .names import Names, fold, sources
-from .rejects import BadInput, Faults, file_runs, no_rows, too_large
+from .rejects import BadInput, Faults, no_rows, too_large
 
 _BATCH_BYTES = 8 << 20
 _BATCH_ROWS = 1 << 16
@@ -72,11 +72,8 @@ class _Source(io.RawIOBase):
             raise BadInput(Cause.UNREADABLE_FILE, reason) from None
 
 
-class ParquetFormat:
-    position_unit = "record"
-
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+class ParquetFormat(BaseFormat):
+    """Decodes Parquet files. Messages are rejected."""
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         with suppress(BadInput):
@@ -90,11 +87,6 @@ class ParquetFormat:
     def infer_values(self, values: pa.Array) -> list[Column]:
         return []
 
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
-
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def refuse(messages: pa.Array, positions: np.ndarray) -> Decoded:
             faults = Faults(positions, lambda row: messages[row].as_py())
@@ -104,7 +96,7 @@ class ParquetFormat:
 
         return read_messages(values, columns, self._options, refuse)
 
-    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         source, parquet = _open(file)
         wanted = [name for column in columns for name in sources(column)]
         with source.decoding():
@@ -180,7 +172,7 @@ def _open(file: BinaryIO) -> tuple[_Source, pq.ParquetFile]:
         )
 
 
-def _groups_in(metadata: pq.FileMetaData, span: tuple[int, int], size: int) -> list[tuple[int, int]]:
+def _groups_in(metadata: pq.FileMetaData, span: Span, size: int) -> list[tuple[int, int]]:
     """The index and row count of each row group that falls in the span.
 
     Groups are placed by their share of the rows. Asking for a column's true offset would make Arrow abort

@@ -13,26 +13,23 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
 from . import files
-from .contract import Cause, Column, Decoded
-from .formats import FormatOptions
+from .base import BaseFormat
+from .contract import Cause, Column, Decoded, Span
 from .framing import wrong_content
 from .gather import Parsed, Record, gather, parse_messages, parse_sample, sample
 from .infer import infer_objects
 from .names import fold
-from .rejects import BadInput, file_runs, too_large
+from .rejects import BadInput, too_large
 
 _HEADER_BYTES = 12
 _CRC_BYTES = 4
 _DTYPES = {"float_list": np.float32, "int64_list": np.int64}
 
 
-class TfRecordFormat:
-    """Nothing marks where a record begins, so a file is not split."""
+class TfRecordFormat(BaseFormat):
+    """Decodes `tf.train.Example` records. Nothing marks where one begins, so a file is not split."""
 
-    position_unit = "record"
-
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+    splittable = False
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         return _infer(sample(self._records(file)))
@@ -40,12 +37,8 @@ class TfRecordFormat:
     def infer_values(self, values: pa.Array) -> list[Column]:
         return _infer(parse_sample(values, self._options, _parse))
 
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        if not files.is_first_span(file, span):
-            return iter(())
-        return file_runs(gather(self._records(file, _ragged(columns)), columns, self._options), columns, True)
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
+        return gather(self._records(file, _ragged(columns)), columns, self._options)
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         return parse_messages(values, columns, self._options, partial(_parse, lists=_ragged(columns)))

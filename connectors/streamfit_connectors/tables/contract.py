@@ -25,7 +25,7 @@ class Snapshot:
 
 
 class TableLog(Protocol):
-    """For one thread at a time."""
+    """Reads which files are a table's data. For one thread at a time."""
 
     format: str
 

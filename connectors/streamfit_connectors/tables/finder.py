@@ -60,7 +60,7 @@ class Table:
 
 
 class TableFinder:
-    """For one thread at a time."""
+    """Finds and remembers the tables that one folder's files belong to. For one thread at a time."""
 
     def __init__(
         self,

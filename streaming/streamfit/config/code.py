@@ -26,6 +26,8 @@ Function = Callable[..., Any]
 
 
 class Code(Protocol):
+    """A user's function, in a form that can be pickled and loaded in another process."""
+
     def load(self, scratch: Path) -> Function:
         """Imports the function, writing under `scratch` any files that this host lacks."""
 
@@ -68,6 +70,8 @@ class Sources:
 
 @dataclass(frozen=True)
 class InFile:
+    """A function named as "file.py:function"."""
+
     sources: Sources
     file: str
     function: str
@@ -89,6 +93,8 @@ class InFile:
 
 @dataclass(frozen=True)
 class InModule:
+    """A function named as "module:function"."""
+
     sources: Sources
     module: str
     function: str
@@ -100,6 +106,8 @@ class InModule:
 
 @dataclass(frozen=True)
 class Pickled:
+    """A function that was given as an object."""
+
     sources: Sources
     data: bytes
 
@@ -140,14 +148,14 @@ def pickle_for_nodes(value: Any, name: str) -> bytes:
     """A node is outside Spark's tasks, so a broadcast variable goes with its value."""
     from pyspark import Broadcast, cloudpickle
 
-    class Pickler(cloudpickle.CloudPickler):
+    class _Pickler(cloudpickle.CloudPickler):
         def reducer_override(self, each: Any) -> Any:
             if isinstance(each, Broadcast):
                 return SimpleNamespace, (), {"value": each.value}
             return super().reducer_override(each)
 
     try:
-        Pickler(file := io.BytesIO()).dump(value)
+        _Pickler(file := io.BytesIO()).dump(value)
     except Exception as error:
         raise ConfigError(
             f"`{name}` cannot be sent to the executors: {error}. It must not refer to Spark or to a live model."

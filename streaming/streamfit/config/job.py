@@ -11,14 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from streamfit.config.code import Code, load_in_driver, locate
-from streamfit.config.settings import (
-    CheckpointSettings,
-    ClusterSettings,
-    MetricsSettings,
-    ModelSettings,
-    PublishSettings,
-    Settings,
-)
+from streamfit.config.settings import SECTION_KEYS, Settings
 from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
 from streamfit.config.validation import nearest, validate
 from streamfit.protocol.errors import ConfigError
@@ -26,19 +19,14 @@ from streamfit_connectors.records.text import decode
 
 _SECTIONS = ("model", "source", "cluster", "checkpoint", "publish", "metrics", "spark")
 _REQUIRED = ("model", "source", "checkpoint")
-_KEYS = {
-    "source": SOURCE_KEYS,
-    "model": ("builder", *ModelSettings.model_fields),
-    "cluster": tuple(ClusterSettings.model_fields),
-    "checkpoint": tuple(CheckpointSettings.model_fields),
-    "publish": tuple(PublishSettings.model_fields),
-    "metrics": tuple(MetricsSettings.model_fields),
-}
+_KEYS = {"source": SOURCE_KEYS, **SECTION_KEYS, "model": ("builder", *SECTION_KEYS["model"])}
 _HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
 
 
 @dataclass(frozen=True)
 class Job:
+    """A validated job file, with its relative paths made absolute."""
+
     file: Path
     builder: str
     settings: Settings

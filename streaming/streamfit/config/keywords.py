@@ -5,25 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from streamfit.config.settings import (
-    CheckpointSettings,
-    ClusterSettings,
-    MetricsSettings,
-    ModelSettings,
-    PublishSettings,
-    Settings,
-)
+from streamfit.config.settings import SECTION_KEYS, Settings
 from streamfit.config.validation import nearest, validate
 from streamfit.protocol.errors import ConfigError
 
-_PLACES = {
-    **{key: ("model", key) for key in ModelSettings.model_fields},
-    **{key: ("cluster", key) for key in ClusterSettings.model_fields},
-    **{"checkpoint" if key == "path" else key: ("checkpoint", key) for key in CheckpointSettings.model_fields},
-    "checkpoint_every": ("checkpoint", "every"),
-    **{"publish" if key == "path" else f"publish_{key}": ("publish", key) for key in PublishSettings.model_fields},
-    **{f"metrics_{key}": ("metrics", key) for key in MetricsSettings.model_fields},
-}
+
+def _keyword(section: str, key: str) -> str:
+    if key == "path":
+        return section
+    return f"{section}_{key}" if section in ("publish", "metrics") or key == "every" else key
+
+
+_PLACES = {_keyword(section, key): (section, key) for section, keys in SECTION_KEYS.items() for key in keys}
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:

@@ -79,10 +79,14 @@ Location = Annotated[Name, BeforeValidator(_as_text), AfterValidator(_check_loca
 
 
 class Section(BaseModel):
+    """A frozen group of settings that refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True)
 
 
 class ModelSettings(Section):
+    """The keys of `[model]`: what is learned from which columns, and how."""
+
     label: Name | tuple[Name, ...] | dict[str, Name | Annotated[tuple[Name, ...], Field(min_length=1)]] | None
     weight: Name | None = None
     inputs: Name | tuple[Name, ...] | None = None
@@ -111,10 +115,7 @@ class ModelSettings(Section):
             return ()
         return tuple(_elements(self.label.values() if isinstance(self.label, dict) else [self.label or ()]))
 
-    @field_validator("label", "classes", "fill", mode="before")
-    @classmethod
-    def _read_dotted_keys(cls, table: Any) -> Any:
-        return join_dotted_keys(table)
+    _read_dotted_keys = field_validator("label", "classes", "fill", mode="before")(join_dotted_keys)
 
     @model_validator(mode="before")
     @classmethod
@@ -142,6 +143,8 @@ class ModelSettings(Section):
 
 
 class ClusterSettings(Section):
+    """The keys of `[cluster]`: the workers, their timeouts and retries."""
+
     workers: Count = 1
     sync_every: Count = 1
     feed_timeout: OptionalDeadline = Field(default="24h")  # type: ignore[assignment]
@@ -155,6 +158,8 @@ class ClusterSettings(Section):
 
 
 class CheckpointSettings(Section):
+    """The keys of `[checkpoint]`: where commits go, and which are kept."""
+
     path: Location
     every: Interval = 0
     keep: Count = 5
@@ -164,6 +169,8 @@ class CheckpointSettings(Section):
 
 
 class PublishSettings(Section):
+    """The keys of `[publish]`: where SavedModels go, and the gate that they must pass."""
+
     path: Location
     every: Deadline = Field(default="10m")  # type: ignore[assignment]
     keep: Count = 5
@@ -188,6 +195,8 @@ class PublishSettings(Section):
 
 
 class MetricsSettings(Section):
+    """The keys of `[metrics]`: where metrics are served and written."""
+
     port: Annotated[int, Field(strict=True, ge=0, le=65535)] | None = None
     """None tries the usual port, and takes a free one if that is busy."""
     host: Name = "127.0.0.1"
@@ -195,6 +204,8 @@ class MetricsSettings(Section):
 
 
 class Settings(Section):
+    """All of a job's settings, except its source and Spark's."""
+
     model: ModelSettings
     cluster: ClusterSettings = ClusterSettings()
     checkpoint: CheckpointSettings
@@ -206,3 +217,12 @@ class Settings(Section):
         if self.model.batch_size < self.cluster.workers:
             raise ValueError("`batch_size` counts the rows of all workers, so it must be at least `workers`")
         return self
+
+
+SECTION_KEYS = {
+    "model": tuple(ModelSettings.model_fields),
+    "cluster": tuple(ClusterSettings.model_fields),
+    "checkpoint": tuple(CheckpointSettings.model_fields),
+    "publish": tuple(PublishSettings.model_fields),
+    "metrics": tuple(MetricsSettings.model_fields),
+}

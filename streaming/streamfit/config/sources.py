@@ -21,6 +21,8 @@ ColumnType = Literal["bool", "int64", "float32", "float64", "string", "binary", 
 
 
 class Source(FormatOptions):
+    """The `[source]` keys that every kind of source has."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, hide_input_in_errors=True)
 
     trigger: Interval = Field(default="1s")  # type: ignore[assignment]
@@ -32,10 +34,8 @@ class Source(FormatOptions):
         declared = ((*parse_declaration(name), dtype) for name, dtype in self.types.items())
         return [Column(name, dtype, (size,) if size else (), loose=True) for name, size, dtype in declared]
 
-    @field_validator("max_record_bytes", "max_decompressed_bytes", mode="before")
-    @classmethod
-    def _read_size(cls, size: Any) -> int:
-        return parse_size(size)
+    _read_sizes = field_validator("max_record_bytes", "max_decompressed_bytes", mode="before")(parse_size)
+    _read_dotted_keys = field_validator("types", mode="before")(join_dotted_keys)
 
     @field_validator("transform", mode="before")
     @classmethod
@@ -43,11 +43,6 @@ class Source(FormatOptions):
         if not (transform is None or callable(transform) or (isinstance(transform, str) and transform)):
             raise ValueError('should name a function, such as "model.py:prepare"')
         return transform
-
-    @field_validator("types", mode="before")
-    @classmethod
-    def _read_dotted_keys(cls, types: Any) -> Any:
-        return join_dotted_keys(types)
 
     @field_validator("types")
     @classmethod
@@ -58,6 +53,8 @@ class Source(FormatOptions):
 
 
 class DirectorySource(Source):
+    """A directory of files, read by Structured Streaming or as a DStream."""
+
     kind: Literal["files", "dstream"]
     path: Location
     max_files_per_batch: Count = 10
@@ -72,6 +69,8 @@ class DirectorySource(Source):
 
 
 class KafkaSource(Source, KafkaOptions):
+    """Kafka topics, read by Structured Streaming."""
+
     kind: Literal["kafka"]
 
 

@@ -11,8 +11,9 @@ import pyarrow as pa
 from streamfit.ingest.frames import partition_number
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.splits import SparkPartition
-from streamfit_connectors.records.conform import conform_objects, infer_objects
+from streamfit_connectors.records.conform import conform_objects
 from streamfit_connectors.records.contract import Column, Format
+from streamfit_connectors.records.infer import infer_objects
 
 _RUN = 4096
 

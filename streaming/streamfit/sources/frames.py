@@ -14,8 +14,8 @@ from streamfit.ingest.routing import BatchRouting, Key
 from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import from_fields, to_fields
 from streamfit.sources.batch import Batch
-from streamfit_connectors.records.conform import infer_batch
 from streamfit_connectors.records.contract import Column
+from streamfit_connectors.records.infer import infer_batch
 from streamfit_connectors.records.names import fold, sources
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
-from streamfit_connectors.records.conform import arrow_type
+from streamfit_connectors.records.arrays import arrow_type
 from streamfit_connectors.records.formats import FormatOptions, make_format
 
 

@@ -2,8 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from streamfit_connectors.records.conform import conform, conform_objects, find_column
+from streamfit_connectors.records.conform import conform, conform_objects
 from streamfit_connectors.records.contract import Column
+from streamfit_connectors.records.names import find_column
 
 from .reading import Result, read
 from .writers import json_lines

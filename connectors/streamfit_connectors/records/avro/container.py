@@ -28,12 +28,14 @@ _MOST_RECORDS = 1 << 26
 
 @dataclass(frozen=True)
 class Block:
+    """The decompressed bytes of `count` records, or why they cannot be read."""
+
     count: int
     content: bytes | BadInput
 
 
 class Container:
-    """Raises `BadInput` for a file without a usable header."""
+    """An open Avro container file. Raises `BadInput` if it has no usable header."""
 
     def __init__(self, file: BinaryIO, options: FormatOptions) -> None:
         self._file = file

@@ -10,14 +10,14 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ..contract import Cause, Column, Decoded, Reject
-from ..files import is_first_span
+from ..base import BaseFormat
+from ..contract import Cause, Column, Decoded, Reject, Span
 from ..formats import FormatOptions
 from ..framing import frame_of, schema_id
 from ..gather import RUN_BYTES, RUN_RECORDS, Parsed, Record, gather, parse_messages, parse_sample, sample
 from ..infer import infer_objects
 from ..names import parents_of
-from ..rejects import BadInput, file_runs, no_rows, too_large
+from ..rejects import BadInput, no_rows, too_large
 from .container import MAGIC, Block, Container
 from .registry import fetch_schema
 from .schema import Schema
@@ -25,13 +25,8 @@ from .schema import Schema
 _given_schema = lru_cache(maxsize=16)(Schema)
 
 
-class AvroFormat:
-    """Reading messages raises `RegistryError` when their schema cannot be fetched."""
-
-    position_unit = "record"
-
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+class AvroFormat(BaseFormat):
+    """Decodes Avro files and messages. Raises `RegistryError` if a message's schema cannot be fetched."""
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         try:
@@ -44,22 +39,17 @@ class AvroFormat:
         reader = _MessageReader(self._options, ())
         return _infer(parse_sample(values, self._options, reader.parse), reader.schemas())
 
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
-
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         return parse_messages(values, columns, self._options, _MessageReader(self._options, columns).parse)
 
-    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         container = Container(file, self._options)
         if not (lacking := container.schema.lacking(columns)):
             yield from gather(self._records(container, span), columns, self._options)
         elif count := sum(block.count for block in container.blocks(span)):
             yield no_rows(columns, [Reject(None, Cause.MISSING_COLUMN, lacking, count=count)], count)
 
-    def _records(self, container: Container, span: tuple[int, int]) -> Iterator[Parsed]:
+    def _records(self, container: Container, span: Span) -> Iterator[Parsed]:
         for block in container.blocks(span):
             yield from _unpack(block, container.schema, self._options.max_record_bytes)
 

@@ -35,7 +35,7 @@ _FREE_VALUES = 10_000
 
 
 class Schema:
-    """Raises `BadInput` for text that is no schema. `references` define the types that it names."""
+    """A parsed writer's schema, with `references` for the types that it names. Raises `BadInput` if it is invalid."""
 
     def __init__(self, text: str | bytes, max_nesting: int, references: Sequence[str] = ()) -> None:
         self._max_nesting = max_nesting

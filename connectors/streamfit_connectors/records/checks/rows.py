@@ -19,7 +19,7 @@ from .vectors import Vectors, is_ml_vector, length_fits, unpack, wrong_length
 
 
 class RowChecker:
-    """Takes the source of each wanted column in turn; `finish` gives the result."""
+    """Checks and converts a run of records. `add` takes each wanted column in turn, and `finish` gives the result."""
 
     def __init__(self, faults: Faults, max_pixels: int, notation: Notation = POINT) -> None:
         self.faults = faults

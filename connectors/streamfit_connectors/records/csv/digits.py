@@ -22,6 +22,8 @@ _PAD = MAX_DIGITS + 1
 
 @dataclass(frozen=True)
 class Digits:
+    """What the fast path read from a run of records."""
+
     rows: np.ndarray
     """The records that could be read. The others need the general path."""
     numbers: np.ndarray

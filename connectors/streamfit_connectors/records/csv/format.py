@@ -11,13 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..arrays import bytes_of, flags, lengths_of, pick
-from ..contract import Cause, Column, Decoded, Reject
-from ..files import is_empty_part, is_first_span, wrong_format
-from ..formats import FormatOptions
+from ..base import BaseFormat
+from ..contract import Cause, Column, Decoded, Reject, Span
+from ..files import wrong_format
 from ..infer import SAMPLE_RECORDS, is_surveyed, text_column, unasked
 from ..lines import Run, TextFile, split_lines
 from ..messages import read_messages, sample_messages
-from ..rejects import BadInput, Faults, excerpt, file_runs, merge, no_rows, too_large
+from ..rejects import BadInput, Faults, excerpt, merge, no_rows, too_large
 from ..text import SET_ENCODING, ZERO_WIDTH
 from .fields import Fields, field_counts
 from .layout import Layout, declared_layout, delimiter_choices, detect_layout
@@ -28,11 +28,10 @@ _SAMPLE_FIELDS = 200_000
 _NAME_THE_FIELDS = 'set `columns` to name the fields, such as ["label", "pixels[784]"]'
 
 
-class CsvFormat:
-    position_unit = "line"
+class CsvFormat(BaseFormat):
+    """Decodes delimited text, by its header or by the `columns` setting."""
 
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+    position_unit = "line"
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         try:
@@ -53,13 +52,6 @@ class CsvFormat:
         groups = self._by_delimiter(_as_records(pa.array(sample, pa.binary())))
         layout, records, _ = max(groups, key=lambda group: len(group[1]))
         return _infer(records, layout)
-
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        if is_empty_part(file, name, self._options):
-            return iter(())
-        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
@@ -87,7 +79,7 @@ class CsvFormat:
             raise wrong_format("json", "CSV")
         return detect_layout(text.head, self._options, columns)
 
-    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         text = TextFile(file, self._options)
         layout = self._layout(text, columns)
         if not layout.fields:
@@ -143,7 +135,7 @@ def _records(run: Run, layout: Layout) -> tuple[pa.Array, np.ndarray, int]:
 
 def _refuse(
     text: TextFile,
-    span: tuple[int, int],
+    span: Span,
     layout: Layout,
     columns: Sequence[Column],
     cause: Cause,

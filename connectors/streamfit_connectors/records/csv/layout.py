@@ -169,7 +169,7 @@ def _header_by_shape(lines: list[bytes], choices: Sequence[bytes]) -> tuple[byte
     for delimiters in choices:
         counts = [count_fields(line, delimiters) for line in lines]
         # Titles come first, so of two equally common widths the later one is the table's.
-        width, votes = max(Counter(count for count in counts[::-1] if count).items(), key=_votes, default=(0, 0))
+        width, votes = next(iter(Counter(count for count in counts[::-1] if count).most_common(1)), (0, 0))
         for row, line in enumerate(lines[:_HEADER_WITHIN] if width > 1 else ()):
             cells = _cells(line, delimiters)
             if len(cells) >= max(width - 1, 2) and sum(map(bool, cells)) * 2 > width:
@@ -183,10 +183,6 @@ def _header_by_shape(lines: list[bytes], choices: Sequence[bytes]) -> tuple[byte
         return (choices[0], 0) if lines and _are_names(_cells(lines[0], choices[0])) else None
     (named, _, _), delimiters, row = max(candidates, key=lambda each: each[0])
     return (delimiters, row) if named else None
-
-
-def _votes(item: tuple[int, int]) -> int:
-    return item[1]
 
 
 def _are_names(cells: list[str]) -> bool:

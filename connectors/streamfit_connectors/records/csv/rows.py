@@ -24,7 +24,7 @@ _WIDE = 32  # With fewer short numbers in a row, the general path is as fast.
 
 
 class RowReader:
-    """Both paths end in the same checks, so which one a record takes does not show in the result."""
+    """Decodes records of one layout. Its fast and general paths end in the same checks, so give the same rows."""
 
     def __init__(self, layout: Layout, columns: Sequence[Column]) -> None:
         self._layout = layout

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, BinaryIO
 
@@ -13,14 +13,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..arrays import bytes_of, lengths_of, pick
+from ..base import BaseFormat
 from ..conform import conform, conform_objects
-from ..contract import Cause, Column, Decoded
-from ..files import is_empty_part, is_first_span, wrong_format
-from ..formats import FormatOptions
+from ..contract import Cause, Column, Decoded, Span
+from ..files import wrong_format
 from ..infer import SAMPLE_RECORDS, infer_objects
 from ..lines import TextFile, split_lines
 from ..messages import read_messages, sample_messages
-from ..rejects import BadInput, Faults, file_runs, merge, too_deep, too_large
+from ..rejects import BadInput, Faults, merge, too_deep, too_large
 from ..text import ZERO_WIDTH
 from .arrow import ArrowReader
 
@@ -29,11 +29,10 @@ _SCHEMA_SAMPLE = 16
 _TO_LINES = "write one object a line (JSON Lines), as `jq -c '%s'` does"
 
 
-class JsonFormat:
-    position_unit = "line"
+class JsonFormat(BaseFormat):
+    """Decodes one JSON object a line or message."""
 
-    def __init__(self, options: FormatOptions) -> None:
-        self._options = options
+    position_unit = "line"
 
     def infer_file(self, file: BinaryIO, name: str) -> list[Column]:
         with suppress(BadInput):
@@ -44,13 +43,6 @@ class JsonFormat:
 
     def infer_values(self, values: pa.Array) -> list[Column]:
         return infer_objects(self._readable(sample_messages(values, self._options, SAMPLE_RECORDS)))
-
-    def read_file(
-        self, file: BinaryIO, name: str, columns: Sequence[Column], span: tuple[int, int]
-    ) -> Iterator[Decoded]:
-        if is_empty_part(file, name, self._options):
-            return iter(())
-        return file_runs(self._read_span(file, columns, span), columns, is_first_span(file, span))
 
     def read_values(self, values: pa.Array, columns: Sequence[Column]) -> Decoded:
         def decode(messages: pa.Array, positions: np.ndarray) -> Decoded:
@@ -70,7 +62,7 @@ class JsonFormat:
             raise wrong_format("csv", "JSON")
         return text
 
-    def _read_span(self, file: BinaryIO, columns: Sequence[Column], span: tuple[int, int]) -> Iterator[Decoded]:
+    def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         line = 0
         for run in self._open(file).runs(span):
             lines = _trim(split_lines(run.data))
@@ -94,14 +86,7 @@ class JsonFormat:
             batch, rows = reader.read(pc.binary_join_element_wise(pick(records, plain), b"", b"\n"))
             if batch is not None and len(read := plain[rows]):
                 pending[read] = False
-                runs.append(
-                    conform(
-                        batch,
-                        columns,
-                        positions=positions[read],
-                        record=lambda row: records[read[row]].as_py(),
-                    )
-                )
+                runs.append(conform(batch, columns, positions=positions[read], record=_shown(records, read)))
 
         objects, parsed = [], []
         for row, record in zip(np.flatnonzero(pending), records.filter(pending).to_pylist(), strict=True):
@@ -111,16 +96,8 @@ class JsonFormat:
             except BadInput as error:
                 faults.add_one(row, error)
         if objects:
-            runs.append(
-                conform_objects(
-                    objects,
-                    columns,
-                    positions=positions[parsed],
-                    record=lambda row: records[parsed[row]].as_py(),
-                    max_pixels=pixels,
-                    base64=True,
-                )
-            )
+            at, shown = positions[parsed], _shown(records, parsed)
+            runs.append(conform_objects(objects, columns, positions=at, record=shown, max_pixels=pixels, base64=True))
         return merge(runs, columns, consumed, faults.rejects())
 
     def _is_plain(self, records: pa.Array) -> np.ndarray:
@@ -158,6 +135,10 @@ class JsonFormat:
             if len(objects) == most:
                 break
         return objects
+
+
+def _shown(records: pa.Array, rows: list[Any] | np.ndarray) -> Callable[[int], bytes]:
+    return lambda index: records[rows[index]].as_py()
 
 
 def _trim(records: pa.Array) -> pa.Array:

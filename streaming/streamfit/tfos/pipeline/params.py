@@ -13,6 +13,8 @@ from streamfit.protocol.errors import ConfigError
 
 
 class TFTypeConverters:
+    """The converter for params that Spark ML has none for."""
+
     @staticmethod
     def toDict(value: Any) -> dict[Any, Any]:
         if not isinstance(value, dict):
@@ -29,35 +31,38 @@ def _param(name: str, meaning: str, convert: Callable[[Any], Any]) -> tuple[Any,
     )
 
 
+def _mixin(title: str, name: str, meaning: str, convert: Callable[[Any], Any]) -> Any:
+    """Makes the class `Has<title>`, with the param `name` and the methods `set<title>` and `get<title>`."""
+    members = dict(zip((name, f"set{title}", f"get{title}"), _param(name, meaning, convert), strict=True))
+    members |= {"__doc__": f"The param `{name}`: {meaning}.", "__module__": __name__}
+    return type(f"Has{title}", (Params,), members)
+
+
 _INT, _TEXT, _FLAG = TypeConverters.toInt, TypeConverters.toString, TypeConverters.toBoolean
 _DICT = TFTypeConverters.toDict
 
 
-class HasBatchSize(Params):
-    batch_size, setBatchSize, getBatchSize = _param("batch_size", "rows in a batch", _INT)
-
-
-class HasClusterSize(Params):
-    cluster_size, setClusterSize, getClusterSize = _param("cluster_size", "nodes in all roles", _INT)
-
-
-class HasEpochs(Params):
-    epochs, setEpochs, getEpochs = _param("epochs", "passes over the rows", _INT)
-
-
-class HasExportDir(Params):
-    export_dir, setExportDir, getExportDir = _param("export_dir", "where the SavedModel is", _TEXT)
-
-
-class HasGraceSecs(Params):
-    grace_secs, setGraceSecs, getGraceSecs = _param("grace_secs", "as for TFCluster.shutdown", _INT)
-
-
-class HasInputMapping(Params):
-    input_mapping, setInputMapping, getInputMapping = _param("input_mapping", "from columns to tensors", _DICT)
+HasBatchSize = _mixin("BatchSize", "batch_size", "rows in a batch", _INT)
+HasClusterSize = _mixin("ClusterSize", "cluster_size", "nodes in all roles", _INT)
+HasEpochs = _mixin("Epochs", "epochs", "passes over the rows", _INT)
+HasExportDir = _mixin("ExportDir", "export_dir", "where the SavedModel is", _TEXT)
+HasGraceSecs = _mixin("GraceSecs", "grace_secs", "as for TFCluster.shutdown", _INT)
+HasInputMapping = _mixin("InputMapping", "input_mapping", "from columns to tensors", _DICT)
+HasMasterNode = _mixin("MasterNode", "master_node", "the lead worker's job name", _TEXT)
+HasModelDir = _mixin("ModelDir", "model_dir", "where checkpoints and logs go", _TEXT)
+HasOutputMapping = _mixin("OutputMapping", "output_mapping", "from tensors to columns", _DICT)
+HasProtocol = _mixin("Protocol", "protocol", "passed on to the function", _TEXT)
+HasReaders = _mixin("Readers", "readers", "passed on to the function", _INT)
+HasSignatureDefKey = _mixin("SignatureDefKey", "signature_def_key", "what to call", _TEXT)
+HasSteps = _mixin("Steps", "steps", "passed on to the function", _INT)
+HasTagSet = _mixin("TagSet", "tag_set", "the graph's tags, joined by commas", _TEXT)
+HasTensorboard = _mixin("Tensorboard", "tensorboard", "serve model_dir's logs", _FLAG)
+HasTFRecordDir = _mixin("TFRecordDir", "tfrecord_dir", "passed on to the function", _TEXT)
 
 
 class HasInputMode(Params):
+    """The param `input_mode`, which can only be InputMode.SPARK."""
+
     input_mode, _setInputMode, getInputMode = _param("input_mode", "always InputMode.SPARK", _INT)
 
     def setInputMode(self, value: int) -> Any:
@@ -66,49 +71,11 @@ class HasInputMode(Params):
         return self._setInputMode(value)
 
 
-class HasMasterNode(Params):
-    master_node, setMasterNode, getMasterNode = _param("master_node", "the lead worker's job name", _TEXT)
-
-
-class HasModelDir(Params):
-    model_dir, setModelDir, getModelDir = _param("model_dir", "where checkpoints and logs go", _TEXT)
-
-
 class HasNumPS(Params):
+    """The params `num_ps` and `driver_ps_nodes`."""
+
     num_ps, setNumPS, getNumPS = _param("num_ps", "parameter servers", _INT)
     driver_ps_nodes, setDriverPSNodes, getDriverPSNodes = _param("driver_ps_nodes", "run them by the driver", _FLAG)
-
-
-class HasOutputMapping(Params):
-    output_mapping, setOutputMapping, getOutputMapping = _param("output_mapping", "from tensors to columns", _DICT)
-
-
-class HasProtocol(Params):
-    protocol, setProtocol, getProtocol = _param("protocol", "passed on to the function", _TEXT)
-
-
-class HasReaders(Params):
-    readers, setReaders, getReaders = _param("readers", "passed on to the function", _INT)
-
-
-class HasSignatureDefKey(Params):
-    signature_def_key, setSignatureDefKey, getSignatureDefKey = _param("signature_def_key", "what to call", _TEXT)
-
-
-class HasSteps(Params):
-    steps, setSteps, getSteps = _param("steps", "passed on to the function", _INT)
-
-
-class HasTagSet(Params):
-    tag_set, setTagSet, getTagSet = _param("tag_set", "the graph's tags, joined by commas", _TEXT)
-
-
-class HasTensorboard(Params):
-    tensorboard, setTensorboard, getTensorboard = _param("tensorboard", "serve model_dir's logs", _FLAG)
-
-
-class HasTFRecordDir(Params):
-    tfrecord_dir, setTFRecordDir, getTFRecordDir = _param("tfrecord_dir", "passed on to the function", _TEXT)
 
 
 class Namespace:
@@ -135,6 +102,8 @@ class Namespace:
 
 
 class TFParams(Params):
+    """A stage's params, together with the `args` that its function is given."""
+
     args: Any = None
 
     def merge_args_params(self) -> Any:
