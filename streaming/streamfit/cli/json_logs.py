@@ -26,5 +26,7 @@ def write_batch(done: BatchDone) -> None:
 
 
 class JsonMessages(logging.Handler):
+    """Writes each log record as one JSON line."""
+
     def emit(self, record: logging.LogRecord) -> None:
         write(record.levelname.lower(), self.format(record))

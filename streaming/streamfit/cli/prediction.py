@@ -16,8 +16,9 @@ from streamfit.ingest.frames import ORIGIN
 from streamfit.protocol.errors import CheckpointError, ConfigError, StreamfitError
 from streamfit.serving.export import export_model
 from streamfit.serving.predict.bundle import ModelPath
-from streamfit.serving.predict.files import InputFiles, columns_read
-from streamfit.serving.predict.frames import predict
+from streamfit.serving.predict.files import InputFiles
+from streamfit.serving.predict.frames import kept_columns, with_predictions
+from streamfit.serving.predict.scorer import Scorer
 from streamfit.sources.choice import Attachment
 from streamfit.sources.files.directory import files_at
 from streamfit.sources.transforms.transform import Output
@@ -42,22 +43,24 @@ def predict_files(
             if open_folder(out, spark.sparkContext).info("") is not None:
                 raise ConfigError(f"{out} exists. Predictions need a new directory.")
             folder, names = files_at(spark, source, "The input")
-            path = ModelPath(model or _own_model(job, spark, stack), spark.sparkContext)
+            model = model or _own_model(job, spark, stack)
+            bundle = ModelPath(model, spark.sparkContext).latest()
             decoding = Attachment(None, job.loaded_source(), False, False).decoding
-            files = InputFiles(spark, folder, names, decoding, path.latest().card.get("decoded_fields"))
+            files = InputFiles(spark, folder, names, decoding, bundle.card.get("decoded_fields"))
         except OSError as error:
             raise CheckpointError(str(error)) from None
 
         def score(frames: list[DataFrame]) -> None:
             for number, frame in enumerate(frames):
-                scored = predict(frame, path.pinned(), keep=[ORIGIN] * (ORIGIN in frame.columns) + keep)
+                kept = kept_columns(frame, [ORIGIN] * (ORIGIN in frame.columns) + keep)
+                scored = with_predictions(frame, scorer, kept)
                 writer = files.with_file_names(scored).write.mode("append" if number else "overwrite")
                 writer.options(ignoreNullFields=False).format(form).save(out)
 
         try:
             with cancellable(spark.sparkContext, "score the files", lambda: False):
-                columns = columns_read(spark.sparkContext, path)
-                files.process(Output(columns, tuple(keep)), score, job.settings.cluster.stall_timeout)
+                scorer = Scorer.open(spark.sparkContext, spark.sparkContext.broadcast(bundle), model)
+                files.process(Output(tuple(scorer.columns), tuple(keep)), score, job.settings.cluster.stall_timeout)
         except StreamfitError:
             with suppress(OSError):  # half of the predictions must not pass for all
                 open_folder(out, spark.sparkContext).delete("")

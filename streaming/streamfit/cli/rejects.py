@@ -72,7 +72,7 @@ def list_rejects(file: Path, selection: Selection, limit: int | None, as_json: b
 
 
 def _collect(store: Store, head: Manifest, selection: Selection, limit: int | None) -> dict[str, _Group]:
-    """Newest commit first."""
+    """Groups the selected rejects by cause, newest commit first."""
     groups: dict[str, _Group] = defaultdict(_Group)
     for commit, file in reversed(committed_files(store, head).items()):
         for reject in read_rejects(store, file) if selection.has_commit(commit) else ():
@@ -98,5 +98,5 @@ def _print_group(cause: str, total: int | None, group: _Group) -> None:
 
 
 def _one_line(text: str) -> str:
-    """A record must not be able to pass for further lines of the listing."""
+    """Escapes line breaks too, so that a record cannot pass for further lines of the listing."""
     return harmless(text).replace("\n", "\\n")

@@ -20,6 +20,8 @@ from streamfit.protocol.errors import CheckpointError, ClusterError, ConfigError
 from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.filesystems.locations import local_path, open_folder
+from streamfit_connectors.kafka.connector import connector_conf
+from streamfit_connectors.kafka.errors import KafkaSetupError
 from streamfit_connectors.spark.installation import spark_defaults
 
 if TYPE_CHECKING:
@@ -33,15 +35,19 @@ _ON_LOOPBACK = {"spark.driver.host": "127.0.0.1", "spark.driver.bindAddress": "1
 
 def training_conf(job: Job) -> dict[str, str]:
     conf = spark_conf(job)
-    if isinstance(job.source, KafkaSource) and not _is_submitted():
-        from streamfit_connectors.kafka.connector import connector_conf
-        from streamfit_connectors.kafka.errors import KafkaSetupError
+    return conf if _is_submitted() else conf | kafka_conf(job, conf)
 
-        try:
-            conf |= connector_conf(conf, job.source.connector_jars)
-        except KafkaSetupError as error:
-            raise ConfigError(str(error)) from None
-    return conf
+
+def kafka_conf(job: Job, conf: Mapping[str, str]) -> dict[str, str]:
+    """The settings to lay over `conf` so that Spark can read the job's source, if that is Kafka."""
+    try:
+        return connector_conf(conf, job.source.connector_jars) if isinstance(job.source, KafkaSource) else {}
+    except KafkaSetupError as error:
+        raise ConfigError(str(error)) from None
+
+
+def default_conf(job: Job) -> dict[str, str]:
+    return {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"}
 
 
 def spark_conf(job: Job) -> dict[str, str]:
@@ -54,7 +60,7 @@ def spark_conf(job: Job) -> dict[str, str]:
         conf["spark.master"] = master = f"local[{max(cores, job.settings.cluster.workers)}]"
     if master.startswith("local"):
         conf = _ON_LOOPBACK | conf
-    return {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"} | conf
+    return default_conf(job) | conf
 
 
 @contextmanager
@@ -156,7 +162,7 @@ def _keep_short(output: IO[bytes], finished: threading.Event) -> None:
 
 
 def _stop(spark: SparkSession, gateway: Any) -> None:
-    """The JVM exits when its stdin closes, and removes its temporary files as it does."""
+    """Stops Spark and its JVM, which exits when its stdin closes and removes its temporary files as it does."""
 
     def stop() -> None:
         with suppress(Exception):

@@ -19,7 +19,7 @@ _LOOK_SECONDS = 10
 
 
 def targets(files: Sequence[Path], out: Path | None, watch: bool) -> None:
-    """A driver that has ended keeps its last address, so that Prometheus sees it to be down."""
+    """Writes each driver's address. One that has ended keeps its last, so that Prometheus sees it to be down."""
     if watch and not out:
         raise ConfigError("--watch needs --out.")
     jobs = [load_job(file) for file in files]

@@ -31,7 +31,7 @@ _PHASES = {"starting": "starting the nodes", "waiting": "waiting for data"}
 
 
 def harmless(text: str) -> str:
-    """File names and records reach messages, and must not be able to drive the terminal."""
+    """Escapes control characters, so that a file name or record in a message cannot drive the terminal."""
     return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], _ANSI_STYLE.sub("", text))
 
 
@@ -83,6 +83,8 @@ def show_messages(verbose: bool, as_json: bool = False) -> None:
 
 
 class LiveView:
+    """The table of a run's progress that Rich redraws on a terminal."""
+
     def __init__(self, state: ServiceState) -> None:
         self._state = state
         self._recent: deque[BatchDone] = deque(maxlen=_RATE_BATCHES)

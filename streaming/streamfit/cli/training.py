@@ -39,7 +39,7 @@ def run_job(file: Path, until_idle: bool, verbose: bool, as_json: bool) -> None:
 
 
 def _reachable(job: Job) -> Job:
-    """Nobody could reach the loopback of a driver that the cluster has placed."""
+    """Serves metrics on all interfaces if the cluster placed the driver, as nobody could reach its loopback."""
     if not os.environ.get(REMOTE_VARIABLE) or "host" in job.settings.metrics.model_fields_set:
         return job
     metrics = job.settings.metrics.model_copy(update={"host": "0.0.0.0"})
@@ -62,7 +62,7 @@ def running(job: Job, until_idle: bool, verbose: bool, as_json: bool = False) ->
 
 
 def _stop_on_signals(service: Service) -> None:
-    """The first signal lets the batch in hand commit, and a second gives it up."""
+    """Stops on SIGINT or SIGTERM. The first signal lets the current batch commit, and a second abandons it."""
     earlier = itertools.count()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: service.stop(is_forced=next(earlier) > 0))

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import ipaddress
 import socket
+from typing import TYPE_CHECKING
 
 import psutil
 
 from streamfit.protocol.errors import ConfigError
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
 
 
 def own_address(known_to_spark: str, setting: str | None) -> str:
@@ -32,6 +36,13 @@ def own_address(known_to_spark: str, setting: str | None) -> str:
         f"{wanted}, which gives no address of this host. Set `address` to an interface, a network such as "
         f'"10.0.0.0/8", or an address. This host has {choices}.'
     )
+
+
+def driver_addresses(context: SparkContext, host: str | None = None) -> tuple[str, str]:
+    """The name by which executors reach the driver, unless `host` gives another, and the address to listen at."""
+    conf = context.getConf()
+    host = host or str(conf.get("spark.driver.host"))
+    return host, own_address(conf.get("spark.driver.bindAddress") or host, None)
 
 
 def _network(text: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network:

@@ -27,7 +27,7 @@ class Mark(NamedTuple):
 
 
 def reading(settings: PublishSettings, scores: Mapping[str, float], names: Collection[str] = ()) -> dict[str, Any]:
-    """What a card records. The value is None for a metric that is among the model's `names`, but is not finite."""
+    """The gate's metric as a card records it. Its value is None if the model's `names` has it, but not `scores`."""
     assert settings.metric is not None
     known = list(dict.fromkeys((*scores, *names)))
     if settings.metric not in known:
@@ -59,7 +59,7 @@ def objection(settings: PublishSettings, candidate: Mapping[str, Any], cards: Ca
 
 
 def history(settings: PublishSettings, cards: Cards, now: float) -> list[Mark]:
-    """What the next card must carry: the best reading of each part of the span."""
+    """The readings for the next card to carry: the best of each part of the span."""
     part = _span(settings) / _MARKS_PER_SPAN
     recent = [mark for mark in _marks(settings, cards, now) if now - mark.time < _span(settings)]
     rising = sorted(recent, key=lambda mark: (_sign(settings) * mark.value, mark.version))

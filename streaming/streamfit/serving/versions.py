@@ -30,15 +30,17 @@ def card_of(head: Manifest) -> dict[str, Any]:
 
 
 class Versions:
+    """Lists, adds and deletes the numbered SavedModels in a folder."""
+
     def __init__(self, folder: Folder) -> None:
         self.folder = folder
 
     def names(self) -> dict[int, str]:
-        """Rising. Servers take "007" for 7."""
+        """Each version's folder name, in rising order. Servers take "007" for 7."""
         return dict(sorted((int(name), name) for name in self.folder.names() if re.fullmatch("[0-9]{1,18}", name)))
 
     def cards(self) -> list[dict[str, Any]]:
-        """Newest first. A version that something else wrote has only its number."""
+        """Each version's card, newest first. A version that something else wrote has only its number."""
         cards = []
         for version, name in reversed(self.names().items()):
             try:
@@ -51,12 +53,12 @@ class Versions:
         return max(self.names(), default=0) + 1
 
     def add(self, model: Path, version: int) -> None:
-        """It appears in one rename, which fails if the number has been taken."""
+        """Publishes a model in one rename, which fails if the number has been taken."""
         with PUBLISH.writing(self.folder.uri):
             self.folder.upload(model, str(version))
 
     def retire(self, keep: int) -> None:
-        """Deletes only our own versions, each under a hidden name, so that no server finds half of one."""
+        """Deletes our own versions but the newest `keep`. Each is hidden first, so that no server finds half of one."""
         ours = [card["version"] for card in self.cards() if "commit" in card]
         for version in ours[keep:]:
             self.folder.rename(self.names()[version], f".{version}.retired")

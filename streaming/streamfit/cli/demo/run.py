@@ -43,7 +43,7 @@ def run_demo(directory: Path | None, verbose: bool) -> None:
 
 
 def _new_folder(directory: Path | None) -> Path:
-    """Never reuses a folder that holds anything, since its template may have been edited."""
+    """Makes the demo's folder. One that holds anything is refused, since its template may have been edited."""
     numbered = (Path("streamfit-demo" + (f"-{number}" if number > 1 else "")) for number in itertools.count(1))
     folder = directory or next(path for path in numbered if not path.exists())
     try:

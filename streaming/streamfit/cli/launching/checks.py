@@ -38,7 +38,7 @@ _SAMPLE_BYTES = 16 << 20
 
 
 class Checks:
-    """Each check returns what it found, or raises an error that names the remedy."""
+    """The steps of `streamfit check`. Each returns what it found, or raises an error that names the remedy."""
 
     def __init__(self, spark: SparkSession, job: Job) -> None:
         self._spark = spark
@@ -52,7 +52,7 @@ class Checks:
         """The checks that passed with a warning."""
 
     def run(self) -> Iterator[tuple[str, str | Exception | None]]:
-        """None stands for a check that needs another, which has failed."""
+        """Yields each check's name and result. The result is None if the check needs another that has failed."""
         plan: list[tuple[str, Callable[[], Finding | str | None], set[str]]] = [
             ("checkpoint", self._checkpoint, set()),
             *([("publish", self._publish, set[str]())] if self._settings.publish else []),
@@ -103,7 +103,7 @@ class Checks:
         packages = _PACKAGES
 
         def versions(_: object = None) -> dict[str, str]:
-            """Sent by value, so that it runs where streamfit is missing."""
+            """Lists this host's versions. Being nested, it is sent by value, and runs where streamfit is missing."""
             found = {"host": platform.node(), "Python": ".".join(platform.python_version_tuple()[:2])}
             for name in packages:
                 found[name] = next((each.version for each in metadata.distributions(name=name)), "missing")

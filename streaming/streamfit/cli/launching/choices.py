@@ -18,19 +18,23 @@ _ROWS_PER_CLASS = 10
 
 @dataclass(frozen=True)
 class Output:
+    """A label, with the layer, loss and metric that will predict it."""
+
     column: Column
     """As the job will read it."""
     task: str
     layer: str
     loss: str
     metric: str
-    """Like `layer`, it is Python source."""
+    """Python source, as `layer` is."""
     weight: float = 1
     """Brings the loss to about 1 at the start, so that among several outputs none drowns the others."""
 
 
 @dataclass(frozen=True)
 class Feature:
+    """A column that the model will take as an input."""
+
     column: Column
     """As the job will read it."""
     table: Literal["numbers", "lists", "words"]
@@ -69,7 +73,7 @@ def choose_output(label: Profile, sample: Sample) -> Output:
 
 
 def choose_feature(profile: Profile) -> Feature | None:
-    """None for a column that this model has no way to use."""
+    """Chooses how a column is fed, or returns None if this model has no way to use it."""
     name = profile.column.name
     if not name or not profile.present:
         return None
@@ -87,7 +91,7 @@ def choose_feature(profile: Profile) -> Feature | None:
 
 
 def misfits(sample: Sample, labels: Sequence[Column], features: Sequence[Column]) -> Iterator[tuple[str, str]]:
-    """The features that would cost records whose labels can be read, each with the reason. It halves the search."""
+    """Finds, by bisection, the features that would cost records whose labels can be read, each with the reason."""
     best = sample.trial(labels)
 
     def search(suspects: Sequence[Column]) -> Iterator[tuple[str, str]]:

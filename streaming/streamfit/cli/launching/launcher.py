@@ -24,7 +24,7 @@ REMOTE_VARIABLE = "STREAMFIT_REMOTE_DRIVER"
 
 
 def write_launcher(files: Mapping[str, bytes]) -> Path:
-    """It is named by its content and kept, so that a printed command can be run later."""
+    """Writes the script to a cache, under a hash of its content, so that a printed command can be run later."""
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as packed:
         for name, data in sorted(files.items()):

@@ -64,11 +64,11 @@ class Profile:
     has_missing: bool = False
     has_non_finite: bool = False
     distinct: set[Any] = field(default_factory=set)
-    """It stops growing once there are too many for classes, or enough to size a hash table."""
+    """The values seen, until there are too many for classes, or enough to size a hash table."""
     lengths: set[int] = field(default_factory=set)
     numbers: Moments = field(default_factory=Moments)
     sums: Moments = field(default_factory=Moments)
-    """Of each list."""
+    """The mean and spread of the lists' sums."""
 
     @property
     def is_numeric(self) -> bool:
@@ -107,13 +107,15 @@ class Trial:
 
 
 class Sample:
+    """A sample file. Each method reads it anew."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
             self.format = _format_of(path, file)
             self._decoder = make_format(FormatOptions.model_validate({"format": self.format}))
             self.first_columns = self._decoder.infer_file(file, path.name)
-            """As the first records suggest."""
+            """The columns that the first records suggest."""
 
     def columns(self) -> list[Column]:
         """Every field, with a type that holds all of its values, however late they come."""
@@ -129,7 +131,7 @@ class Sample:
                 return [each for each in columns if not (each.guessed and each.name in records)]
 
     def profiles(self, columns: Sequence[Column]) -> list[Profile]:
-        """A value that does not fit counts as missing, so that it hides nothing else in its record."""
+        """Measures each column. A value that does not fit counts as missing, so the rest of its record still counts."""
         profiles = [Profile(column) for column in columns]
         for run in self._runs([replace(column, lenient=True) for column in columns]):
             for profile, values in zip(profiles, run.rows.columns, strict=True):

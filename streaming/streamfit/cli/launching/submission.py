@@ -11,11 +11,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from streamfit.cli.launching.launcher import files_to_ship, write_launcher
+from streamfit.cli.session import default_conf, kafka_conf
 from streamfit.config.job import Job
-from streamfit.config.sources import KafkaSource
 from streamfit.protocol.errors import ConfigError
-from streamfit_connectors.kafka.connector import connector_conf
-from streamfit_connectors.kafka.errors import KafkaSetupError
 from streamfit_connectors.spark.installation import read_properties, spark_defaults, spark_home
 
 _AS_CONF = {
@@ -33,13 +31,15 @@ _ENVIRONMENT = "streamfit-env"
 
 @dataclass(frozen=True)
 class Submission:
+    """A spark-submit command, ready to run."""
+
     command: list[str]
     environment: dict[str, str]
-    """Beyond this process's own."""
+    """Variables to add to this process's own."""
 
 
 def submission(job: Job, options: Sequence[str], packed: str | None, action: Sequence[str]) -> Submission:
-    """The command line beats the job's `[spark]`, which beats spark-defaults.conf, which beats our suggestions."""
+    """Plans the command. `options` beat the job's `[spark]`, which beats spark-defaults.conf, then our suggestions."""
     home = _spark_installation()
     given, passed_on = _parsed(options)
     file = dict(pairwise(passed_on)).get("--properties-file")
@@ -58,11 +58,7 @@ def submission(job: Job, options: Sequence[str], packed: str | None, action: Seq
         conf |= _with_environment(packed, known, remote)
     elif not ({"spark.pyspark.python"} & known.keys() or os.environ.get("PYSPARK_PYTHON") or master.startswith("k8s")):
         conf["spark.pyspark.python"] = sys.executable
-    if isinstance(job.source, KafkaSource):
-        try:
-            conf |= connector_conf(defaults | conf, job.source.connector_jars)
-        except KafkaSetupError as error:
-            raise ConfigError(str(error)) from None
+    conf |= kafka_conf(job, defaults | conf)
     job.code(job.builder, "model.builder")  # a wrong path is refused here, not on the cluster
     launcher = write_launcher(files_to_ship(job) if remote else {})
     flags = [
@@ -77,7 +73,7 @@ def submission(job: Job, options: Sequence[str], packed: str | None, action: Seq
 
 
 def _spark_installation() -> Path:
-    """SPARK_HOME, or else the cluster's own spark-submit if that is on the path, or else PySpark's."""
+    """The Spark to submit with: SPARK_HOME, or else that of a spark-submit on the path, or else PySpark's."""
     if (found := shutil.which("spark-submit")) and ((home := Path(found).resolve().parents[1]) / "jars").is_dir():
         os.environ.setdefault("SPARK_HOME", str(home))
     if not (spark_home() / "bin" / "spark-submit").exists():
@@ -113,7 +109,7 @@ def _parsed(options: Sequence[str]) -> tuple[dict[str, str], list[str]]:
 
 def _suggestions(job: Job, known: dict[str, str], remote: bool) -> dict[str, str]:
     cluster, master = job.settings.cluster, known.get("spark.master")
-    conf = {"spark.app.name": f"streamfit {job.file.stem}", "spark.ui.showConsoleProgress": "false"}
+    conf = default_conf(job)
     if not master:
         return conf | {"spark.master": f"local[{max(os.cpu_count() or 1, cluster.workers)}]"}
     if master.startswith(("yarn", "k8s")):

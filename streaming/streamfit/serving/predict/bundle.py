@@ -22,13 +22,15 @@ _GRAPHS = ("saved_model.pb", "saved_model.pbtxt")
 
 @dataclass(frozen=True)
 class Bundle:
+    """The files of one SavedModel, in memory."""
+
     files: dict[str, bytes] = field(repr=False)
     digest: str
     version: int | None = None
 
     @classmethod
     def read(cls, folder: Folder, version: int | None = None) -> Bundle:
-        """Only what is needed to score, as checkpoints and logs may lie beside it."""
+        """Reads only the files that scoring needs, as checkpoints and logs may lie beside them."""
         names = sorted(
             each for each in folder.walk() if each in (*_GRAPHS, CARD) or each.startswith(("variables/", "assets/"))
         )
@@ -40,7 +42,7 @@ class Bundle:
 
     @property
     def card(self) -> dict[str, Any]:
-        """Empty for a model that streamfit did not export."""
+        """What streamfit recorded when it exported the model. Empty for any other model."""
         return json.loads(self.files.get(CARD, b"{}"))
 
     def unpack(self, folder: Path) -> None:
@@ -61,17 +63,8 @@ class ModelPath:
         )
         self._bundle: Bundle | None = None
 
-    def pinned(self) -> str:
-        """The location of the version that was last read."""
-        version = (self._bundle or self.latest()).version
-        return (
-            self._folder.uri
-            if version is None or self._folder.info(_GRAPHS[0])
-            else f"{self._folder.uri}/{Versions(self._folder).names()[version]}"
-        )
-
     def latest(self) -> Bundle:
-        """Reads a version's files only once."""
+        """Returns the highest version. Its files are read only once."""
         folder, versions = self._folder, Versions(self._folder).names()
         if not versions or folder.info(_GRAPHS[0]):
             own_name = folder.uri.rpartition("/")[2]

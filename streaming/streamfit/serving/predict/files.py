@@ -11,27 +11,15 @@ from streamfit.ingest.frames import ORIGIN, quoted
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import Fields
-from streamfit.serving.predict.bundle import ModelPath
-from streamfit.serving.predict.scorer import Scorer
-from streamfit.serving.predict.supply import Fixed
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.transforms.transform import Output
 from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.contract import Folder
-from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import fold, sources
 
 if TYPE_CHECKING:
-    from pyspark import SparkContext
     from pyspark.sql import DataFrame, SparkSession
-
-
-def columns_read(context: SparkContext, path: ModelPath) -> tuple[Column, ...]:
-    """The columns that the model reads, or none if `predict` will refuse it."""
-    scorer = Scorer(Fixed(context.broadcast(path.latest())), 1)
-    (answer,) = context.parallelize([0], 1).map(scorer.describe).collect()
-    return () if isinstance(answer, str) else tuple(answer[0])
 
 
 class InputFiles:
@@ -79,6 +67,6 @@ class InputFiles:
         return examples, sum(sum(split.causes.values()) for split in splits)
 
     def _name(self, place: object, position: int | None) -> str:
-        """As `_file` and `_record` would."""
+        """Names a record by its file and number, as `_file` and `_record` do."""
         file = self._batch.origin(place, None, {})
         return file if position is None else f"{file}, record {position + 1}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,21 +13,23 @@ import pyarrow as pa
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.schema import FLOAT_ENDPOINT, Signature
 from streamfit.serving.predict.bundle import Bundle
-from streamfit.serving.predict.loading import load_model
+from streamfit.serving.predict.loading import ask_executor, load_signature
 from streamfit.serving.predict.supply import Supply
 from streamfit.worker.rows import as_array, steps_of
 from streamfit_connectors.records.conform import conform
 from streamfit_connectors.records.contract import Column, Decoded
+
+if TYPE_CHECKING:
+    from pyspark import SparkContext
+
+BATCH_SIZE = 1024
 
 
 class Model:
     """A SavedModel's serving signature, with the column for each input."""
 
     def __init__(self, bundle: Bundle) -> None:
-        signatures = load_model(bundle).signatures
-        if "serving_default" not in signatures:
-            raise ConfigError("The SavedModel has no `serving_default` signature.")
-        self._function = signatures[FLOAT_ENDPOINT if FLOAT_ENDPOINT in signatures else "serving_default"]
+        self._function = load_signature(bundle, "serving_default", preferred=FLOAT_ENDPOINT)
         self.version = bundle.version
         specs = self._function.structured_input_signature[1]
         # A list that must be as long as another is checked after it.
@@ -61,26 +63,30 @@ class Model:
 
 @dataclass(frozen=True)
 class Scorer:
+    """Scores a task's batches with a model that reads `columns` and gives predictions of the type `kind`."""
+
     supply: Supply
     batch_size: int
+    columns: list[Column]
+    kind: pa.DataType
 
-    def describe(self, _: object) -> tuple[list[Column], pa.DataType] | str:
-        """The columns that the model reads and the type that it gives, or what is wrong with it."""
-        try:
-            model = Model(self.supply.bundle())
-        except ConfigError as error:
-            return str(error)
-        return model.columns, model.type
+    @classmethod
+    def open(cls, context: SparkContext, supply: Supply, model_name: str, batch_size: int = BATCH_SIZE) -> Scorer:
+        """Has an executor load the model, and raises ConfigError if it cannot be used."""
 
-    def score(
-        self, batches: Iterable[pa.RecordBatch], kept: list[str], added: list[str], kind: pa.DataType
-    ) -> Iterator[pa.RecordBatch]:
+        def describe() -> tuple[list[Column], pa.DataType]:
+            model = Model(supply.value)
+            return model.columns, model.type
+
+        return cls(supply, batch_size, *ask_executor(context, describe, model_name))
+
+    def score(self, batches: Iterable[pa.RecordBatch], kept: list[str], added: list[str]) -> Iterator[pa.RecordBatch]:
         model = None
         for batch in (batch for batch in batches if batch.num_rows):
-            model = model or Model(self.supply.bundle())
-            if model.type != kind:
+            model = model or Model(self.supply.value)
+            if model.type != self.kind:
                 raise ConfigError(
-                    f"Version {model.version} gives {model.type}, and this stream was started with {kind}."
+                    f"Version {model.version} gives {model.type}, and this stream was started with {self.kind}."
                 )
             checked = conform(batch, model.columns)
             predictions = model.predict(checked.rows, self.batch_size)
@@ -132,7 +138,7 @@ def _tensor(values: np.ndarray, spec: Any) -> Any:
 
 
 def _output_type(name: str, spec: Any) -> pa.DataType:
-    """One value for each row is that value, and more are a flat list."""
+    """The Arrow type of an output: a scalar if it has one value for each row, and otherwise a flat list."""
     dtype = spec.dtype
     if not spec.shape.rank:
         raise ConfigError(f"Output {name!r} has no value for each row.")

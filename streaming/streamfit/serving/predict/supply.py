@@ -9,9 +9,9 @@ import threading
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from streamfit.cluster.addresses import own_address
+from streamfit.cluster.addresses import driver_addresses
 from streamfit.cluster.transport import Client, Peer, Server, sign, verify
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.messages import Download, Pieces
@@ -34,23 +34,21 @@ class FetchNewerModel(Download, deadline=600):
 
 
 class Supply(Protocol):
-    def bundle(self) -> Bundle: ...
+    """Gives a task its model: a Spark broadcast of one `Bundle`, or `Newest`."""
 
-
-@dataclass(frozen=True)
-class Fixed:
-    broadcast: Any
-
-    def bundle(self) -> Bundle:
-        return self.broadcast.value
+    @property
+    def value(self) -> Bundle: ...
 
 
 @dataclass(frozen=True)
 class Newest:
+    """A `Supply` that asks the `ModelServer` for a newer version each time that it is read."""
+
     driver: Peer
     reply_key: bytes = field(repr=False)
 
-    def bundle(self) -> Bundle:
+    @property
+    def value(self) -> Bundle:
         known = _received.get(self.driver)
         with closing(Client(self.driver)) as client:
             reply = client.read(FetchNewerModel(known.digest, known.version) if known else FetchNewerModel())
@@ -67,11 +65,9 @@ class ModelServer:
         self._bundle = path.latest()
         self._looked = time.monotonic()
         self._looking = threading.Lock()
-        conf, token, key = context.getConf(), secrets.token_urlsafe(32), secrets.token_bytes(32)
-        host = str(conf.get("spark.driver.host"))
-        server = Server(
-            own_address(conf.get("spark.driver.bindAddress") or host, None), token, {FetchNewerModel: self._newer}
-        )
+        host, address = driver_addresses(context)
+        token, key = secrets.token_urlsafe(32), secrets.token_bytes(32)
+        server = Server(address, token, {FetchNewerModel: self._newer})
         atexit.register(server.shutdown)
         self.supply = Newest(Peer(host, server.port, token), key)
 

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from streamfit.cluster.addresses import own_address, reserve_port
+from streamfit.cluster.addresses import driver_addresses, reserve_port
 from streamfit.cluster.transport import Handlers, Peer, Server, WireError
 from streamfit.protocol.errors import ConfigError
 from streamfit.tfos.driver.files import HadoopFiles
@@ -36,9 +36,7 @@ class DriverServer:
             WriteFile: lambda request, pieces: files.write(request.location, request.name, b"".join(pieces)),
             DeleteFile: lambda request: files.delete(request.location, request.name),
         }
-        conf = context.getConf()
-        host = os.environ.get(TFOS_SERVER_HOST) or str(conf.get("spark.driver.host"))
-        self.own_address = own_address(conf.get("spark.driver.bindAddress") or host, None)
+        host, self.own_address = driver_addresses(context, os.environ.get(TFOS_SERVER_HOST))
         token = _token()
         self._server = _listen(self.own_address, token, handlers)
         self.peer = Peer(host, self._server.port, token)

@@ -12,10 +12,11 @@ from pyspark.sql import DataFrame, types
 from streamfit.ingest.frames import quoted
 from streamfit.protocol.errors import ConfigError
 from streamfit.serving.predict.bundle import ModelPath
+from streamfit.serving.predict.loading import ask_executor
 from streamfit.tfos import TFCluster, TFParallel
 from streamfit.tfos.pipeline import params
 from streamfit.tfos.pipeline.params import Namespace, TFParams
-from streamfit.tfos.tasks.scoring import Scorer
+from streamfit.tfos.tasks.scoring import RowScorer
 
 
 class TFEstimator(
@@ -104,19 +105,16 @@ class TFModel(
             raise ConfigError("TFModel needs a SavedModel: call setExportDir.")
         context = dataset.sparkSession.sparkContext
         columns = _mapped_columns(dataset, args.input_mapping)
-        scorer = Scorer(
+        scorer = RowScorer(
             context.broadcast(ModelPath(args.export_dir, context).latest()),
             args.tag_set,
             args.signature_def_key,
             [args.input_mapping[column] for column in sorted(args.input_mapping)],
             dict(sorted(args.output_mapping.items())),
         )
-        # The driver loads no TensorFlow, so an executor is asked what the model gives.
-        (answer,) = context.parallelize([0], 1).map(scorer.describe).collect()
-        if isinstance(answer, str):
-            raise ConfigError(f"The SavedModel at {args.export_dir}: {answer}")
+        fields = ask_executor(context, scorer.describe, f"The SavedModel at {args.export_dir}")
         scored = columns.rdd.mapPartitions(partial(scorer.score, batch_size=args.batch_size))
-        return dataset.sparkSession.createDataFrame(scored, types.StructType(answer), verifySchema=False)
+        return dataset.sparkSession.createDataFrame(scored, types.StructType(fields), verifySchema=False)
 
 
 def _call_export(export: Callable[[Any], Any], arguments: Any, _: Any) -> None:

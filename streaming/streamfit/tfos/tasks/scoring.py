@@ -12,7 +12,8 @@ import numpy as np
 from pyspark.sql import types
 
 from streamfit.protocol.errors import ConfigError, InputError
-from streamfit.serving.predict.loading import load_model
+from streamfit.serving.predict.loading import load_signature
+from streamfit.serving.predict.supply import Supply
 
 
 def yield_batch(iterable: Iterable[Any], batch_size: int, num_tensors: int = 1) -> Iterator[list[list[Any]]]:
@@ -24,21 +25,19 @@ def yield_batch(iterable: Iterable[Any], batch_size: int, num_tensors: int = 1) 
 
 
 @dataclass(frozen=True)
-class Scorer:
-    bundle: Any
-    """A broadcast variable."""
+class RowScorer:
+    """Feeds mapped columns to a signature. Unlike `predict`, it keeps nested outputs and raises on a bad row."""
+
+    supply: Supply
     tags: str | None
     signature: str | None
     inputs: list[str]
     outputs: dict[str, str]
     """From tensors to columns. With none, every output keeps its name."""
 
-    def describe(self, _: object) -> list[types.StructField] | str:
-        """The result's columns, or what is wrong."""
-        try:
-            function, _, outputs = self._bound()
-        except ConfigError as error:
-            return str(error)
+    def describe(self) -> list[types.StructField]:
+        """The result's columns."""
+        function, _, outputs = self._bound()
         specs = function.structured_outputs
         return [types.StructField(column, _spark_type(specs[tensor])) for tensor, column in outputs.items()]
 
@@ -53,24 +52,18 @@ class Scorer:
             yield from zip(*lists, strict=True)
 
     def _bound(self) -> tuple[Any, dict[str, Any], dict[str, str]]:
-        signatures = load_model(self.bundle.value, self.tags).signatures
-        if (key := self.signature or "serving_default") not in signatures:
-            raise ConfigError(f"it has no signature {key!r}, only {', '.join(signatures) or 'none'}.")
-        function = signatures[key]
+        function = load_signature(self.supply.value, self.signature or "serving_default", self.tags)
         specs, results = function.structured_input_signature[1], function.structured_outputs
         inputs = {name: specs[name] for name in _matched("input", self.inputs, list(specs))}
         if unfed := sorted(set(specs) - set(inputs)):
             raise ConfigError(f"no column is mapped to its input {unfed[0]!r}.")
         outputs = self.outputs or {name: name for name in sorted(results)}
-        return (
-            function,
-            inputs,
-            dict(zip(_matched("output", list(outputs), list(results)), outputs.values(), strict=True)),
-        )
+        tensors = _matched("output", list(outputs), list(results))
+        return function, inputs, dict(zip(tensors, outputs.values(), strict=True))
 
 
 def _matched(side: str, wanted: Sequence[str], offered: Sequence[str]) -> Sequence[str]:
-    """Keras 3 names tensors otherwise than Keras 2 did, so a lone one answers to any name."""
+    """The tensors that `wanted` names. A lone one answers to any name, as Keras 2 and 3 name them differently."""
     if len(wanted) == len(offered) == 1:
         return offered
     if unknown := [name for name in wanted if name not in offered]:
