@@ -56,6 +56,7 @@ class Broker:
         self._subscription = subscription
         self._timeout = timeout
         self._deadline = 0.0
+        self._scanned: set[TopicPartition] = set()
         self._isolation = "read_committed" if subscription.read_committed else "read_uncommitted"
         # A request gets half the time, so that one frozen broker leaves some for another.
         config: dict[str, Any] = subscription.client_config() | {"request_timeout_ms": timeout * 500}
@@ -142,6 +143,9 @@ class Broker:
         def read(consumer: KafkaConsumer) -> bool:
             return scan(consumer, backlogs, until=(time.monotonic() + self._deadline) / 2)
 
+        if not self._scanned <= backlogs.keys():
+            self._consumer.close()  # it would ask after a deleted topic ten times a second, for ever
+        self._scanned = set(backlogs)
         if any(backlog.undecided for backlog in backlogs.values()) and not self._consumer.run(read, self._deadline):
             self._consumer.close()  # it may be stuck on a connection
 

@@ -67,6 +67,19 @@ def test_closing_ends_the_clients_threads(kafka, three_records):
     wait_until(lambda: not client_threads())
 
 
+def test_no_consumer_is_left_asking_after_a_deleted_topic(kafka, topic, broker):
+    def clients():
+        return sum(each.name.startswith("kafka-io") for each in client_threads())
+
+    kafka.produce(topic, numbers(0, 3))
+    assert lag(broker, {}) == {(topic, 0): 3}
+    wait_until(lambda: clients() == 2)
+
+    kafka.delete_topic(topic)
+    assert broker.measure({}) == {}
+    wait_until(lambda: clients() == 1)
+
+
 def test_a_silent_bootstrap_server_is_passed_over(kafka, three_records):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         servers = [f"127.0.0.1:{silent.getsockname()[1]}", kafka.address]
