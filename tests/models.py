@@ -2,6 +2,7 @@
 
 import os
 import time
+from functools import partial
 from pathlib import Path
 
 TALLY_SIZE = 50_000
@@ -33,20 +34,20 @@ def tally(size=TALLY_SIZE, on_step=None):
     return model
 
 
-def gated_tally(folder):
+def pass_gate(folder, _):
     """While `hold` exists no step ends, and each waiting node leaves a file named by its process id.
 
     While `slow` exists, each step takes a quarter of a second.
     """
+    if Path(folder, "slow").exists():
+        time.sleep(0.25)
+    while Path(folder, "hold").exists():
+        Path(folder, f"waiting-{os.getpid()}").touch()
+        time.sleep(0.02)
 
-    def on_step(_):
-        if Path(folder, "slow").exists():
-            time.sleep(0.25)
-        while Path(folder, "hold").exists():
-            Path(folder, f"waiting-{os.getpid()}").touch()
-            time.sleep(0.02)
 
-    return tally(on_step=on_step)
+def gated_tally(folder):
+    return tally(on_step=partial(pass_gate, folder))
 
 
 def network(dropout=0.0, width=8):

@@ -5,9 +5,12 @@ import pytest
 from pyspark.sql import SparkSession
 
 import streamfit
-from tests import models
+from streamfit.engine import workers
+from tests import tally
 from tests.services import spark_kafka_jars
 from tests.services.process import LIGHT_JVM
+
+KERAS_PROGRAM = workers._PROGRAM
 
 
 @pytest.fixture(scope="session")
@@ -41,12 +44,16 @@ def checkpoint(tmp_path):
 
 
 @pytest.fixture
-def make_trainer(spark, checkpoint):
-    """Trainers that are stopped when the test ends. XLA's trial is left to the tests that are about it."""
+def make_trainer(spark, checkpoint, monkeypatch):
+    """Trainers that are stopped when the test ends. XLA's trial is left to the tests that are about it.
+
+    The builders in `tests.tally` get NumPy nodes, and any other gets Keras. The last trainer made decides for all.
+    """
     made = []
 
-    def make(build=models.tally, **settings):
+    def make(build=tally.build, **settings):
         defaults = {"label": "y", "checkpoint": checkpoint, "batch_size": 32, "metrics_port": 0, "xla": False}
+        monkeypatch.setattr(workers, "_PROGRAM", tally.PROGRAM if tally.builds_one(build) else KERAS_PROGRAM)
         made.append(streamfit.Trainer(spark, build, **defaults | settings))
         return made[-1]
 
@@ -57,7 +64,7 @@ def make_trainer(spark, checkpoint):
 
 @pytest.fixture
 def train_backlog(make_trainer, drops):
-    def train(build=models.tally, source=None, **settings):
+    def train(build=tally.build, source=None, **settings):
         trainer = make_trainer(build, **settings)
         trainer.attach(source={"path": str(drops)} | (source or {}), until_idle=True)
         assert trainer.await_termination(timeout=240)

@@ -122,7 +122,10 @@ def are_gone(processes):
 
 
 class Job:
-    """A job file in a folder of its own, run through the real command."""
+    """A job file in a folder of its own, run through the real command.
+
+    With the builder "tests.tally:build", `start` and `run` give it NumPy nodes.
+    """
 
     def __init__(self, folder, builder="tests.models:tally", python=sys.executable, **sections):
         self.folder = folder
@@ -148,7 +151,9 @@ class Job:
         sections = (f"[{name}]\n" + "\n".join(_toml_pairs(keys)) for name, keys in self._sections.items())
         self.file.write_text("\n\n".join(sections))
 
-    def start(self, command="train", *arguments, module="streamfit", environment=None):
+    def start(self, command="train", *arguments, module=None, environment=None):
+        is_numpy = self._sections["model"]["builder"].startswith("tests.tally:")
+        module = module or ("tests.tally" if is_numpy else "streamfit")
         self._runs.append(Run([self._python, "-m", module, command, self.file, *arguments], self.folder, environment))
         return self._runs[-1]
 

@@ -210,7 +210,7 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_cleanly(tmp_path):
 
 
 def test_unusable_input_exits_2_with_the_columns_in_a_json_log(tmp_path):
-    with Job(tmp_path, model={"label": "late"}) as job:
+    with Job(tmp_path, "tests.tally:build", model={"label": "late"}) as job:
         drop(job.drops, "a.csv", id_csv(range(5)))
 
         *_, last = map(json.loads, job.run("train", "--until-idle", "--json-logs", expect=2).splitlines())

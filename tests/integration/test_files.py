@@ -15,7 +15,7 @@ import pytest
 
 import streamfit
 from streamfit.sources.files import batch as files
-from tests import models
+from tests import tally
 from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
 
@@ -25,9 +25,9 @@ def live(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("live")
     drops = folder / "dr{op}s [1] 100%"
     drops.mkdir()
-    build = partial(models.gated_tally, str(folder))
+    build = partial(tally.gated, str(folder))
     settings = {"label": "y", "batch_size": 100, "metrics_port": 0, "xla": False, "staging_memory": "1KB"}
-    with streamfit.Trainer(spark, build, checkpoint=folder / "check point", **settings) as trainer:
+    with tally.on_nodes(), streamfit.Trainer(spark, build, checkpoint=folder / "check point", **settings) as trainer:
         trainer.attach(source={"path": drops}, trigger="50ms")
         yield Live(trainer, folder, drops)
 

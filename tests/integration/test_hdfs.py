@@ -12,6 +12,7 @@ from streamfit.sources.files import batch as files
 from streamfit.sources.files import contents
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
+from tests import models
 from tests.integration.harness import Job, await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
 from tests.unit.store.support import train, writer_of
@@ -41,7 +42,7 @@ def test_a_job_lives_on_hdfs_from_its_drops_to_its_export(make_trainer, home, st
     put(home, "large.csv", "\ufeff" + id_csv(range(10, 2000)).replace("\n", "\r\n") + "y,0")
     put(home, "large.csv.gz", gzip.compress(id_csv(range(2000, 5000)).encode()))
     put(home, "wide.csv", id_csv(range(5000, 6000)).encode("utf-16"))
-    trainer = make_trainer(checkpoint=store.root.uri, workers=2)
+    trainer = make_trainer(models.tally, checkpoint=store.root.uri, workers=2)
     trainer.attach(source={"path": f"{home.uri}/drops"}, trigger="100ms")
 
     await_rows(trainer, 6002)

@@ -122,7 +122,7 @@ def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_
     import pyarrow as pa
     from pyarrow import flight
 
-    trainer = make_trainer()
+    trainer = make_trainer(models.tally)
     trainer.attach(source={"path": drops}, trigger="100ms")
     (node,) = trainer._service.workers.cluster.nodes
     program, supervisor = (

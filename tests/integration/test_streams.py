@@ -7,6 +7,7 @@ from pyspark.sql import Row
 from pyspark.streaming import StreamingContext
 
 import streamfit
+from tests import models
 from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
 
@@ -33,7 +34,7 @@ def test_a_file_dataframe_is_recognised_so_it_has_lag_and_origins(spark, make_tr
 
 def test_an_unknown_source_is_trained_once_and_has_no_lag_metrics(spark, make_trainer, checkpoint):
     rate = spark.readStream.format("rate-micro-batch").options(rowsPerBatch=61, numPartitions=6).load()
-    with make_trainer() as trainer:
+    with make_trainer(models.tally) as trainer:
         trainer.attach(rate.selectExpr("value as id", "0.0 as y"), trigger="100ms")
         await_rows(trainer, 3 * 61)
         assert not [name for name in scrape(trainer.metrics_url) if "lag" in name]
@@ -91,7 +92,7 @@ def test_a_dstream_may_hold_dictionaries_rows_and_text(spark, make_trainer, chec
 
 def test_a_text_file_stream_is_read_by_file_so_headers_work(spark, make_trainer, drops, checkpoint):
     streaming = StreamingContext(spark.sparkContext, 0.2)
-    with make_trainer() as trainer:
+    with make_trainer(models.tally) as trainer:
         trainer.attach(streaming.textFileStream(str(drops)))
         streaming.start()
         drop(drops, "a.csv", id_csv(range(40)))

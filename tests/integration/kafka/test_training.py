@@ -14,7 +14,7 @@ from streamfit.config.settings import CheckpointSettings
 from streamfit.store import repairs
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
-from tests import models
+from tests import models, tally
 from tests.integration.harness import Job, await_rows, rejects, scrape, store_at, tallies
 from tests.integration.kafka.support import secrets_of, transactions
 from tests.services import spark_kafka_jars
@@ -39,7 +39,7 @@ def test_one_run_takes_tombstones_transactions_new_partitions_and_a_broker_resta
     make_trainer, kafka, topic, checkpoint
 ):
     kafka.produce(topic, [*events([0]), None, b"", *events([1])])
-    trainer = make_trainer()
+    trainer = make_trainer(models.tally)
     trainer.attach(source=source(kafka, topic, group=f"group-{topic}"))
     status = await_rows(trainer, 4)
     assert status["rows"]["trained"] == 2
@@ -79,7 +79,7 @@ def test_lag_on_a_users_own_dataframe_counts_from_the_committed_model(spark, mak
         kafka.produce(topic, events(range(200 * partition, 200 * partition + 200)), partition)
     options = {"kafka.bootstrap.servers": kafka.address, "subscribe": topic, "startingOffsets": "earliest"}
     stream = spark.readStream.format("kafka").options(**options).load()
-    trainer = make_trainer(partial(models.gated_tally, str(tmp_path)))
+    trainer = make_trainer(partial(tally.gated, str(tmp_path)))
     trainer.attach(stream.selectExpr("inline(array(from_json(string(value), 'id int, y float')))"), trigger="100ms")
     await_rows(trainer, 400)
 
@@ -174,7 +174,7 @@ def test_a_pattern_goes_on_without_a_trained_topic_but_not_without_untrained_rec
     trained, untrained, lasting = (kafka.create_topic(f"{prefix}-{name}") for name in "abc")
     keys = source(kafka, None, topics=[], topic_pattern=f"{prefix}-.*")
     kafka.produce(trained, events(range(10)))
-    trainer = make_trainer(partial(models.gated_tally, str(tmp_path)))
+    trainer = make_trainer(partial(tally.gated, str(tmp_path)))
     trainer.attach(source=keys)
     await_rows(trainer, 10)
 

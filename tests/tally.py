@@ -1,0 +1,162 @@
+"""`models.tally` in NumPy, for tests of the driver and the sources. Its nodes never import TensorFlow.
+
+Only the arithmetic is here. The node's server, row buffer, schedule and messages, and the checkpoint's format, are the
+real ones. `python -m tests.tally` is the real command with nodes of this kind.
+"""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Client, Listener
+from unittest.mock import patch
+
+import numpy as np
+import safetensors.numpy
+
+from streamfit.protocol.schema import Signature, TensorBinding
+from streamfit.protocol.training import BoundModel, StepLoss, TrainingReport
+from streamfit.worker.training import Training
+from streamfit_connectors.records.contract import Column
+from tests import models
+from tests.support import wait_until
+
+PROGRAM = "tests.tally:TallyTraining"
+
+
+@dataclass
+class Tally:
+    size: int = models.TALLY_SIZE
+    on_step: object = None
+
+
+def build(**options):
+    return Tally(**options)
+
+
+def gated(folder):
+    """As `models.gated_tally`."""
+    return Tally(on_step=partial(models.pass_gate, folder))
+
+
+def builds_one(builder):
+    return getattr(builder, "func", builder) in (build, gated)
+
+
+def on_nodes():
+    """A context in which the driver launches nodes that train a `Tally`."""
+    return patch("streamfit.engine.workers._PROGRAM", PROGRAM)
+
+
+class Group:
+    """The nodes, joined through the chief. As in a collective, each waits for all the others."""
+
+    def __init__(self, rank, addresses):
+        host, _, port = addresses[0].rpartition(":")
+        self._is_chief, self._peers = rank == 0, []
+
+        def connect():
+            with suppress(ConnectionRefusedError):
+                return Client((host, int(port)), authkey=b"tally")
+
+        if not self._is_chief:
+            self._peers = [wait_until(connect)]
+        elif len(addresses) > 1:
+            with Listener((host, int(port)), backlog=len(addresses), authkey=b"tally") as listener:
+                self._peers = [listener.accept() for _ in addresses[1:]]
+
+    def gather(self, value):
+        """Every node's value."""
+        if not self._is_chief:
+            self._peers[0].send(value)
+            return self._peers[0].recv()
+        values = [value, *(peer.recv() for peer in self._peers)]
+        for peer in self._peers:
+            peer.send(values)
+        return values
+
+
+class TallyLearner:
+    """A row's loss is its id's weight, so a step of SGD takes one from that weight."""
+
+    def __init__(self, tally, settings, group):
+        self._on_step, self._settings, self._group = tally.on_step, settings, group
+        self._weights = np.zeros((tally.size, 1), np.float32)
+        self._totals = {"recent": np.zeros(2), "overall": np.zeros(2)}
+        self.progress = 0
+
+    def save(self, delta):
+        return {
+            "model": safetensors.numpy.save({"weight/00000": self._weights}),
+            "training": safetensors.numpy.save(self._totals),
+        }
+
+    def load(self, parts):
+        (self._weights,) = safetensors.numpy.load(parts["model"]).values()
+        self._totals = safetensors.numpy.load(parts["training"])
+
+    def begin(self, xla, check_every_step):
+        self._learns, self._losses, self._sums = True, [], np.zeros(2)
+
+    def begin_scoring(self, in_training_mode):
+        self._learns, self._losses, self._sums = False, [], np.zeros(2)
+
+    def run(self, columns, step_plan, first_step):
+        for start, rows, total, _ in step_plan.tolist():
+            ids = columns[0][start : start + rows]
+            if self._on_step and rows:
+                self._on_step(ids)
+            loss = float(self._weights[ids].sum())
+            self._losses.append(StepLoss(loss * self._settings.batch_size, rows))
+            self._sums += (loss * (total if self._learns else rows), rows)  # as Keras tracks a summed loss
+            if self._learns:
+                np.subtract.at(self._weights, np.concatenate(self._group.gather(ids)), 1)
+            self.progress += 1
+
+    def finish(self):
+        sums = np.sum(self._group.gather(self._sums), 0)
+        spans = {"scores": sums}
+        if self._learns:
+            fading = math.exp(-sums[1] / self._settings.score_window)
+            self._totals = {"recent": self._totals["recent"] * fading + sums, "overall": self._totals["overall"] + sums}
+            spans |= self._totals
+        scores = {name: {"loss": total / rows} for name, (total, rows) in spans.items()}
+        return TrainingReport(trained=int(sums[1]), step_losses=self._losses, metric_names=("loss",), **scores)
+
+    def xla_is_faster(self, columns):
+        return False
+
+
+class TallyTraining(Training):
+    def build(self):
+        self._group = Group(self.job.rank, self.job.addresses)
+        self._tally = self.job.builder.load(self.runner.folder)()
+
+    def bind(self, columns):
+        settings, size = self.job.settings.model, self._tally.size
+        (label,) = settings.labels
+        wanted = (
+            Column("id", "int32", bounds=(0, size - 1), fill=settings.fill.get("id")),
+            Column(label, "float32", (1,), fill=settings.fill.get(label)),
+        )
+        inputs, labels = {"id": TensorBinding(0, "int32", ())}, {"embedding": TensorBinding(1, "float32", (1,))}
+        signature = Signature(wanted, inputs, "declared", labels, None, outputs=("embedding",))
+        fingerprint = {
+            "weights": [["tally", f"float32[{size}, 1]"]],
+            "inputs": [["input 1", "id"]],
+            "labels": [["label 1", label]],
+        }
+        return TallyLearner(self._tally, settings, self._group), BoundModel(signature, fingerprint)
+
+    def warm_start(self, keras_file):
+        raise NotImplementedError("Only Keras can read its files: use `models.tally`.")
+
+    def is_transient(self, error):
+        return isinstance(error, EOFError | ConnectionError)
+
+
+if __name__ == "__main__":
+    from streamfit.cli.main import main
+
+    with on_nodes():
+        main()
