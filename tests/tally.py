@@ -12,11 +12,13 @@ from multiprocessing.connection import Client, Listener
 from unittest.mock import patch
 
 import numpy as np
-import safetensors.numpy
 
 from streamfit.protocol.schema import Signature, TensorBinding
-from streamfit.protocol.training import BoundModel, StepLoss, TrainingReport
-from streamfit.worker.training import Training
+from streamfit.protocol.training import StepLoss, TrainingReport
+from streamfit.store.layout import OPTIMIZER, Entry
+from streamfit.store.manifest import ModelRecord
+from streamfit.store.matching import match
+from streamfit.worker.training import BoundModel, Training
 from streamfit_connectors.records.contract import Column
 from tests import models
 from tests.support import wait_until
@@ -79,21 +81,19 @@ class Group:
 class TallyLearner:
     """A row's loss is its id's weight, so a step of SGD takes one from that weight."""
 
-    def __init__(self, tally, settings, group):
+    def __init__(self, tally, record, settings, group):
+        self._record = record
         self._on_step, self._settings, self._group = tally.on_step, settings, group
         self._weights = np.zeros((tally.size, 1), np.float32)
         self._totals = {"recent": np.zeros(2), "overall": np.zeros(2)}
         self.progress = 0
 
-    def save(self, delta):
-        return {
-            "model": safetensors.numpy.save({"weight/00000": self._weights}),
-            "training": safetensors.numpy.save(self._totals),
-        }
+    def freeze(self, delta):
+        return {"model": {"tally": self._weights.copy()}, "training": dict(self._totals)}
 
-    def load(self, parts):
-        (self._weights,) = safetensors.numpy.load(parts["model"]).values()
-        self._totals = safetensors.numpy.load(parts["training"])
+    def load(self, saved, arrays):
+        self._weights = arrays[match(saved, self._record)["tally"]]
+        self._totals = {name: arrays[name] for name in self._totals}
 
     def begin(self, xla, check_every_step):
         self._learns, self._losses, self._sums = True, [], np.zeros(2)
@@ -132,7 +132,7 @@ class TallyTraining(Training):
         self._group = Group(self.job.rank, self.job.addresses)
         self._tally = self.job.builder.load(self.runner.folder)()
 
-    def bind(self, columns):
+    def bind(self, fields):
         settings, size = self.job.settings.model, self._tally.size
         (label,) = settings.labels
         wanted = (
@@ -141,12 +141,15 @@ class TallyTraining(Training):
         )
         inputs, labels = {"id": TensorBinding(0, "int32", ())}, {"embedding": TensorBinding(1, "float32", (1,))}
         signature = Signature(wanted, inputs, "declared", labels, None, outputs=("embedding",))
-        fingerprint = {
-            "weights": [["tally", f"float32[{size}, 1]"]],
-            "inputs": [["input 1", "id"]],
-            "labels": [["label 1", label]],
-        }
-        return TallyLearner(self._tally, settings, self._group), BoundModel(signature, fingerprint)
+        record = ModelRecord(
+            fields=fields,
+            fingerprint={"inputs": [["input 1", "id"]], "labels": [["label 1", label]]},
+            layout=(
+                Entry(key="tally", role="weight", holds=f"float32[{size}, 1]", name="tally"),
+                Entry(key=OPTIMIZER, role="layer", holds="SGD", name="optimizer"),
+            ),
+        )
+        return TallyLearner(self._tally, record, settings, self._group), BoundModel(signature, record)
 
     def warm_start(self, keras_file):
         raise NotImplementedError("Only Keras can read its files: use `models.tally`.")

@@ -11,14 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import safetensors.numpy
 from prometheus_client.parser import text_string_to_metric_families
 
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM
-from tests.support import NODE_MODULES, of_living, wait_until
+from tests.support import NODE_MODULES, arrays_of, of_living, wait_until, weights_in
 
 REPOSITORY = Path(__file__).parents[2]
 RUN_MARK = "STREAMFIT_TEST_RUN"
@@ -55,9 +54,15 @@ def store_at(place):
     return place if isinstance(place, Store) else Store(LocalFolder(Path(place)))
 
 
+def committed(place):
+    """The head and its tensors."""
+    store, arrays = store_at(place), {}
+    return store.latest(lambda head: arrays.update(arrays_of(store.parts(head)))), arrays
+
+
 def weights(place):
-    tensors = safetensors.numpy.load(store_at(place).latest()[1]["model"])
-    return [tensors[key] for key in sorted(tensors)]
+    head, arrays = committed(place)
+    return weights_in(head.model, arrays)
 
 
 def tallies(place):

@@ -21,7 +21,7 @@ def test_a_large_table_is_committed_in_deltas_that_restore_roll_back_and_keep_tw
     monkeypatch.setattr(deltas, "MOST_DELTAS", 4)
     store = store_at(checkpoint)
 
-    assert train(range(1, 10), workers=1)["format_version"] == 2
+    assert train(range(1, 10), workers=1)["format_version"] == 3
     assert [(each.sequence, len(each.parts) // 2 - 1) for each in store.history()] == [(5, 4), (8, 2), (9, 3)]
 
     damaged = checkpoint / store.head().parts["model-0001"].file

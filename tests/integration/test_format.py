@@ -6,11 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from tests.fixtures.format_1 import model as format_1
 from tests.fixtures.format_2 import model as format_2
-from tests.integration.harness import await_rows, rejects, store_at
+from tests.integration.harness import await_rows, committed, rejects
 
 
 @pytest.mark.parametrize("model", [format_1, format_2], ids=["1", "2"])
@@ -33,6 +32,6 @@ def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(mo
     trainer.attach(model.stream(spark), trigger="100ms")
     await_rows(trainer, 80)
     trainer.stop()
-    head, parts = store_at(checkpoint).latest()
+    head, arrays = committed(checkpoint)
     assert (head.rows.trained, head.rows.rejected) == (19 * head.batches, head.batches)
-    assert safetensors.numpy.load(parts["training"])["optimizer/00000"] == head.steps == 3 * head.batches
+    assert arrays["(optimizer)/iteration"] == head.steps == 3 * head.batches

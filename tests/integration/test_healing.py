@@ -11,8 +11,8 @@ import pytest
 
 import streamfit
 from streamfit.cluster.transport import Client, Peer
-from streamfit.protocol.messages import RunCommand, StopNode, TakeBlob, Timeout
-from streamfit.protocol.training import PutRows, Save
+from streamfit.protocol.messages import RunCommand, StopNode, Timeout
+from streamfit.protocol.training import PutRows, ReadSnapshot, TakeSnapshot
 from tests import models
 from tests.integration.harness import are_gone, await_rows, drop, id_csv, node_processes, scrape, tallies
 from tests.support import wait_until
@@ -133,8 +133,8 @@ def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_
 
     for attempt in (
         lambda: program.put(PutRows("", (0,), 0), rows[0].schema, rows),
-        lambda: program.call(RunCommand(10**6, Save(""))),
-        lambda: program.read(TakeBlob("model")),
+        lambda: program.call(RunCommand(10**6, TakeSnapshot(""))),
+        lambda: program.read(ReadSnapshot("", "model", 0, 8)),
         lambda: supervisor.call(StopNode()),
     ):
         with pytest.raises(flight.FlightUnauthenticatedError):

@@ -8,7 +8,7 @@ import pytest
 
 from streamfit import ConfigError
 from tests import models
-from tests.integration.harness import drop, examples, id_csv, json_lines, store_at, tallies, weights
+from tests.integration.harness import committed, drop, examples, id_csv, json_lines, store_at, tallies, weights
 
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
@@ -70,7 +70,9 @@ def test_stopping_and_resuming_gives_the_bits_of_a_straight_run(train_backlog, d
 
     assert resumed["batches"] == 20
     assert halfway["weights_sha256"] != resumed["weights_sha256"] == straight["weights_sha256"]
-    parts = [store_at(tmp_path / name).latest()[1] for name in ("resumed", "straight")]
+    parts = [
+        [part.sha256 for part in store_at(tmp_path / name).latest().parts.values()] for name in ("resumed", "straight")
+    ]
     assert parts[0] == parts[1]
 
 
@@ -107,10 +109,7 @@ def test_an_update_that_overflows_is_dropped_and_counted(train_backlog, drops, c
 
     assert status["rows"] == {"read": 192, "trained": 128, "rejected": 0, "skipped": 64}
     assert status["steps"] == 4
-    import safetensors.numpy
-
-    for part in store_at(checkpoint).latest()[1].values():
-        assert all(np.isfinite(tensor).all() for tensor in safetensors.numpy.load(part).values())
+    assert all(np.isfinite(tensor).all() for tensor in committed(checkpoint)[1].values())
 
 
 def test_a_builder_that_changed_a_shape_is_refused(train_backlog, drops, checkpoint):

@@ -17,13 +17,16 @@ from streamfit.config.code import Pickled, Sources
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.config.settings import ClusterSettings
 from streamfit.engine.coordinator import combined
+from streamfit.engine.transfer import send_files
 from streamfit.ingest.routing import RowSender
 from streamfit.protocol import training as messages
 from streamfit.protocol.errors import StreamfitError
-from streamfit.protocol.messages import Command, PutBlob, TakeBlob, Timeout
+from streamfit.protocol.messages import Command, TakeBlob, Timeout
 from streamfit.protocol.splits import SplitReport
-from streamfit.worker.training import Start
+from streamfit.store.manifest import ModelRecord
+from streamfit.worker.training import Bind, Load, Start
 from streamfit_connectors.records.arrays import arrow_type
+from tests.support import arrays_of, weights_in
 
 
 class Ask(Command[None], deadline=Timeout.STALL):
@@ -94,11 +97,12 @@ def length(data):
 
 @dataclass
 class State:
+    record: ModelRecord
     parts: dict[str, bytes]
 
     @property
     def weights(self):
-        return [array for _, array in sorted(safetensors.numpy.load(self.parts["model"]).items())]
+        return weights_in(self.record, arrays_of(self.parts))
 
     @property
     def training(self):
@@ -114,8 +118,8 @@ class Job:
         self.builder = code(builder)
         self.fields = fields_of(sample)
         nodes.each(lambda node: nodes.command(node, Start(node.rank, nodes.addresses, self.builder, self.settings)))
-        bound = nodes.everywhere(messages.Bind(self.fields))[0]
-        self.signature, self.fingerprint = bound.signature, bound.fingerprint
+        bound = nodes.everywhere(Bind(self.fields))[0]
+        self.signature, self.record = bound.signature, bound.record
 
     def send(self, data, splits=None):
         """Returns the splits' assignments."""
@@ -154,25 +158,22 @@ class Job:
     def state(self):
         first, *others = self.nodes.each(self._parts)
         assert all(other == first for other in others), "the nodes hold different states"
-        return State(first)
+        return State(self.record, first)
 
     def delta(self, number):
         return self._parts(self.nodes.chief, number)
 
     def _parts(self, node, delta=None):
-        return {name: node.program.read(TakeBlob(name)) for name in self.nodes.command(node, messages.Save("", delta))}
+        sizes = self.nodes.command(node, messages.TakeSnapshot("", delta))
+        return {name: node.program.read(messages.ReadSnapshot("", name, 0, size)) for name, size in sizes.items()}
 
     def load(self, state):
-        for name, data in state.parts.items():
-            self._put(name, data)
-        self.nodes.everywhere(messages.Load(list(state.parts)))
+        send_files(self.nodes, {name: [data] for name, data in state.parts.items()}, self.nodes.nodes)
+        self.nodes.everywhere(Load(state.record, list(state.parts)))
 
     def warm_start(self, keras_file):
-        self._put("file", keras_file)
-        self.nodes.everywhere(messages.WarmStart("file"))
-
-    def _put(self, name, data):
-        self.nodes.each(lambda node: self.nodes.upload(node, PutBlob(name), [data]))
+        send_files(self.nodes, {"file.keras": [keras_file]}, self.nodes.nodes)
+        self.nodes.everywhere(messages.WarmStart("file.keras"))
 
     def ask(self, question):
         """Calls a function with the chief's learner."""

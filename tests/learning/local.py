@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pyarrow as pa
 
-from streamfit.learning import state
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
@@ -15,11 +14,13 @@ from streamfit.protocol.schema import to_fields
 from streamfit.serving.export_process import export
 from streamfit.serving.predict.bundle import Bundle
 from streamfit.serving.predict.scorer import Model
+from streamfit.store.tensor_files import TensorFile
 from streamfit.worker.rows import RowQueue
 from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.records.conform import conform, conform_objects
 from streamfit_connectors.records.infer import infer_objects
-from tests.learning.harness import code, settings
+from tests.learning.harness import State, code, settings
+from tests.support import arrays_of, write_parts
 
 
 class LocalJob:
@@ -37,7 +38,7 @@ class LocalJob:
 
     @property
     def learner(self):
-        self._learner = self._learner or Learner(self.model, self.signature, self.settings, Group(), sync_every=1)
+        self._learner = self._learner or Learner(self.model, self.signature, self.fields, self.settings, Group(), 1)
         return self._learner
 
     @property
@@ -54,8 +55,8 @@ class LocalJob:
         self.learner.begin(xla)
         return self._run(records)
 
-    def score(self, records):
-        self.learner.begin_scoring(rehearsal=False)
+    def score(self, records, in_training_mode=False):
+        self.learner.begin_scoring(in_training_mode)
         return self._run(records)
 
     def _run(self, records):
@@ -65,10 +66,16 @@ class LocalJob:
         self.learner.run(queue.take(rows.num_rows), schedule.take(rows.num_rows, final=True), 0)
         return self.learner.finish()
 
+    def state(self, delta=None):
+        files = {name: TensorFile(arrays) for name, arrays in self.learner.freeze(delta).items()}
+        return State(self.learner.record, {name: file.read(0, file.size) for name, file in files.items()})
+
+    def load(self, state):
+        self.learner.load(state.record, arrays_of(state.parts))
+
     def export(self, out):
-        parts = self.learner.save()
-        fingerprint = state.fingerprint(self.model) | self.roles
-        export(code(self.builder), self.settings, self.fields, fingerprint, parts, out, {})
+        state = self.state()
+        export(code(self.builder), self.settings, state.record, write_parts(state.parts, out.parent), out, {})
         return out
 
 

@@ -99,10 +99,10 @@ def test_it_follows_sample_weights_with_inputs_of_varying_length_and_changes_no_
     records = [{"ids": [1] * (1 + row % 4), "y": float(row % 3), "w": 2.0} for row in range(60)]
     measured = LocalJob(pooled, records, weight="w")
     assert measured.train(records).baseline == pytest.approx([2 * np.var([0, 1, 2]), 0])
-    state = measured.learner.save()
+    state = measured.state()
 
     plain = LocalJob(pooled, records, weight="w")
     plain.learner._baseline.add = lambda _: None
     plain.train(records)
 
-    assert plain.learner.save() == state
+    assert plain.state() == state

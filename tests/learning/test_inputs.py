@@ -10,7 +10,7 @@ from keras import layers
 from streamfit import ConfigError
 from streamfit.serving.saved_model import serving_names
 from streamfit.serving.versions import CARD
-from streamfit.store.fingerprint import require_same_model
+from streamfit.store.fingerprint import require_same_columns
 from tests.learning.local import LocalJob, compiled, predictions
 
 RECORDS = [{"a": 1, "b": 2, "c": 3, "pet": "cat", "y": 0.0, "z": 1.0}]
@@ -79,12 +79,12 @@ def test_an_edit_that_gives_the_weights_another_meaning_is_refused(first, builde
     before = LocalJob(first[0], RECORDS, **first[1])
     after = LocalJob(builder or first[0], RECORDS, **first[1] | edit)
 
-    require_same_model({}, after.roles, before.fields)  # as for a checkpoint that has no such record
+    require_same_columns({}, after.roles, before.fields)  # as for a checkpoint that has no such record
     if message:
         with pytest.raises(ConfigError, match=message):
-            require_same_model(before.roles, after.roles, before.fields)
+            require_same_columns(before.roles, after.roles, before.fields)
     else:
-        require_same_model(before.roles, after.roles, before.fields)
+        require_same_columns(before.roles, after.roles, before.fields)
 
 
 def test_classes_for_one_of_several_joined_columns_are_refused():

@@ -8,9 +8,10 @@ import pytest
 from keras import layers
 
 from streamfit import ConfigError
-from streamfit.store.deltas import KINDS, applied, delta_name
+from streamfit.store.deltas import KINDS
 from tests.learning.harness import Job
 from tests.learning.reference import assert_same_weights, built, by_name, keras_steps, rows
+from tests.support import arrays_of
 
 
 def wide(optimizer, size=1 << 17, **options):
@@ -29,9 +30,9 @@ def train_with_deltas(job, count=2):
     for seed in range(count):
         job.train(rows(21, seed), [13, 8])
         deltas.append(job.delta(seed + 1))
-    for kind in KINDS:
-        chain = [delta[delta_name(kind, number)] for number, delta in enumerate(deltas, 1)]
-        assert applied(full[kind], chain) == job.state().parts[kind]
+    chain = full | {name: part for delta in deltas for name, part in delta.items()}
+    assert len(chain) == len(KINDS) * (1 + count)
+    np.testing.assert_equal(arrays_of(chain), arrays_of(job.state().parts))
     assert sum(map(len, deltas[0].values())) * 100 < sum(map(len, full.values()))
 
 

@@ -12,7 +12,7 @@ from streamfit.protocol.errors import StorageError, transient_domain
 from streamfit.protocol.training import PutRows
 from streamfit.serving.export import exported
 from streamfit.serving.versions import Versions
-from streamfit.store.manifest import Manifest, ModelRecord
+from streamfit.store.manifest import ModelRecord
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit_connectors.filesystems.local import LocalFolder
 from tests.learning.harness import code, settings
@@ -92,7 +92,7 @@ def test_the_local_copy_on_its_way_to_hadoop_is_not_blamed_on_the_checkpoint():
 
 
 def test_an_export_names_the_temporary_directory():
-    head = Manifest(model=ModelRecord(fields={}, fingerprint={}))
+    model = ModelRecord(fields={}, fingerprint={})
 
-    with refused(tempfile.gettempdir(), "TMPDIR"), exported(head, {"model": LARGE}, code(dict), settings(), {}):
+    with refused(tempfile.gettempdir(), "TMPDIR"), exported(model, {"model": [LARGE]}, code(dict), settings(), {}):
         pass

@@ -15,7 +15,10 @@ from streamfit.protocol.errors import Domain, StorageError
 from streamfit.protocol.messages import Download, Request, Upload
 from streamfit.protocol.schema import Signature, TensorBinding
 from streamfit.protocol.splits import Block, Span, SparkPartition, SplitReport, WholeFile
-from streamfit.protocol.training import BaselineLoss, BoundModel, StepLoss, TrainingReport
+from streamfit.protocol.training import BaselineLoss, StepLoss, TrainingReport
+from streamfit.store.layout import Entry
+from streamfit.store.manifest import ModelRecord
+from streamfit.worker.training import BoundModel
 from streamfit_connectors.records.contract import Cause, Column, Reject
 
 
@@ -46,10 +49,11 @@ def test_a_reply_arrives_as_the_type_that_its_request_names_and_nothing_else_doe
         split.reject(Reject(None, Cause.EMPTY, "\udcff"), place)
     columns = (Column("a", "float32", (2,), fill=(1, 0.5)), Column("b", "bool", fill=True, interval=(0.0, math.inf)))
     signature = Signature(columns, {"a": TensorBinding(0, "float32", (None, 2))}, "dict", {}, None)
+    record = ModelRecord(fields={}, fingerprint={}, layout=[Entry(key="a", role="layer", feeds=[["<1>"]])])
     report = TrainingReport(step_losses=[StepLoss(math.nan, 1.0)], baseline=BaselineLoss(math.inf, -math.inf))
 
     with serving({Echo: lambda request: request.value}) as client:
-        for value in (split, BoundModel(signature, {"weights": [["a", "b"]]}), report):
+        for value in (split, BoundModel(signature, record), report):
             assert repr(client.call(Echo(value))) == repr(value)
         with pytest.raises(ValueError, match="validation error"):
             client.call(Echo("text"))

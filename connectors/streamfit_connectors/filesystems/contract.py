@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
+PIECE_BYTES = 8 << 20
+"""The most of a large file that is held in memory at a time."""
+
 
 class FileInfo(NamedTuple):
+    """A file's size in bytes and its modification time."""
+
     size: int
     modified_ms: int
 
 
 class Folder(Protocol):
-    """Names are relative and use "/". Every failure is an OSError, of the fitting subclass where one is named."""
+    """A directory on some file system. Names are relative and use "/".
+
+    Every failure is an OSError, of the fitting subclass where one is named.
+    """
 
     uri: str
     """The folder as Hadoop spells it, with no escapes: "file:/a b" or "hdfs://host/a b"."""
@@ -34,10 +43,13 @@ class Folder(Protocol):
     def read(self, name: str) -> bytes:
         """Raises FileNotFoundError."""
 
+    def pieces(self, name: str) -> Iterator[bytes]:
+        """Yields a file's content in pieces of at most `PIECE_BYTES`. Raises FileNotFoundError."""
+
     def open(self, name: str) -> BinaryIO:
         """A seekable file, for reading a little of something large."""
 
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes | Iterable[bytes]) -> None:
         """Writes a new file durably, with its folders. Raises FileExistsError. Others may see it half-written."""
 
     def make_folder(self, name: str = "") -> None: ...
@@ -53,6 +65,10 @@ class Folder(Protocol):
 
     def delete(self, name: str) -> None:
         """A file or a tree. One that is already gone is no error."""
+
+
+def as_pieces(data: bytes | Iterable[bytes]) -> Iterable[bytes]:
+    return [data] if isinstance(data, bytes) else data
 
 
 def is_hidden(name: str) -> bool:

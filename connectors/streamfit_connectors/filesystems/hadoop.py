@@ -6,14 +6,14 @@ import io
 import re
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from py4j.protocol import Py4JError, Py4JJavaError
 
-from streamfit_connectors.filesystems.contract import FileInfo, is_hidden
+from streamfit_connectors.filesystems.contract import PIECE_BYTES, FileInfo, as_pieces, is_hidden
 
 _ATOMIC_SCHEMES = ("hdfs", "viewfs", "webhdfs", "swebhdfs", "ofs", "o3fs")
 _OVERWRITING_CLIENTS = ("DistributedFileSystem", "ViewDistributedFileSystem", "WebHdfsFileSystem", "SWebHdfsFileSystem")
@@ -62,6 +62,8 @@ class HadoopFolder:
         # Each dot in a Java name is a round trip, so classes are looked up once.
         self._path_class = jvm.org.apache.hadoop.fs.Path
         self._streams = jvm.org.apache.hadoop.io.IOUtils
+        self._ranges = jvm.org.apache.commons.io.IOUtils
+        self._local_output = jvm.java.io.FileOutputStream
         self._local_input = jvm.java.io.FileInputStream
         self._arrays = jvm.org.apache.commons.lang3.ArrayUtils  # Py4J cannot choose among Java's own overloads
         with as_os_errors(location):
@@ -98,35 +100,27 @@ class HadoopFolder:
             return None
 
     def read(self, name: str) -> bytes:
-        with self._at(name) as path:
-            stream = self._system.open(path)
-            try:
-                start = bytes(stream.readNBytes(_SMALL))
-            finally:
-                stream.close()
-            if len(start) < _SMALL:
-                return start
-            with tempfile.TemporaryDirectory(prefix="streamfit-") as scratch:
-                copy = Path(scratch, "copy")
-                self._system.copyToLocalFile(False, path, self._path_class(f"file:{copy}"), True)
-                return copy.read_bytes()
+        return b"".join(self.pieces(name))
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        with self._at(name) as path, closing(self._system.open(path)) as stream:
+            yield (start := bytes(stream.readNBytes(_SMALL)))
+            while len(start) == _SMALL and (piece := self._copy_out(stream)):
+                yield piece
 
     def open(self, name: str) -> BinaryIO:
         with self._at(name) as path:
             size = self._system.getFileStatus(path).getLen()
             return io.BufferedReader(_Reader(self._system.open(path), size, f"{self.uri}/{name}"))
 
-    def create(self, name: str, data: bytes) -> None:
-        with self._at(name) as path:
-            stream = self._system.create(path, False)
-            try:
-                if len(data) < _SMALL:
-                    stream.write(bytearray(data))
+    def create(self, name: str, data: bytes | Iterable[bytes]) -> None:
+        with self._at(name) as path, closing(self._system.create(path, False)) as stream:
+            for piece in as_pieces(data):
+                if len(piece) < _SMALL:
+                    stream.write(bytearray(piece))
                 else:
-                    self._copy_in(data, stream)
-                stream.hsync()
-            finally:
-                stream.close()
+                    self._copy_in(piece, stream)
+            stream.hsync()
 
     def make_folder(self, name: str = "") -> None:
         with self._at(name) as path:
@@ -244,11 +238,14 @@ class HadoopFolder:
         with tempfile.NamedTemporaryFile(prefix="streamfit-") as copy:
             copy.write(data)
             copy.flush()
-            source = self._local_input(copy.name)
-            try:
+            with closing(self._local_input(copy.name)) as source:
                 self._streams.copyBytes(source, stream, 1 << 20)
-            finally:
-                source.close()
+
+    def _copy_out(self, stream: Any) -> bytes:
+        with tempfile.NamedTemporaryFile(prefix="streamfit-") as copy:
+            with closing(self._local_output(copy.name)) as target:
+                self._ranges.copyLarge(stream, target, 0, PIECE_BYTES)
+            return copy.read()
 
 
 def _beside(name: str, sibling: str) -> str:

@@ -7,17 +7,19 @@ import fcntl
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from streamfit_connectors.filesystems.contract import FileInfo, is_hidden
+from streamfit_connectors.filesystems.contract import PIECE_BYTES, FileInfo, as_pieces, is_hidden
 
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
 class LocalFolder:
+    """A `Folder` on the local disk."""
+
     renames_atomically = True
 
     def __init__(self, path: Path) -> None:
@@ -56,14 +58,19 @@ class LocalFolder:
     def read(self, name: str) -> bytes:
         return (self._root / name).read_bytes()
 
+    def pieces(self, name: str) -> Iterator[bytes]:
+        with self.open(name) as file:
+            while piece := file.read(PIECE_BYTES):
+                yield piece
+
     def open(self, name: str) -> BinaryIO:
         return (self._root / name).open("rb")
 
-    def create(self, name: str, data: bytes) -> None:
+    def create(self, name: str, data: bytes | Iterable[bytes]) -> None:
         path = self._root / name
         _make_durable_folder(path.parent)
         with path.open("xb") as file:
-            file.write(data)
+            file.writelines(as_pieces(data))
             file.flush()
             os.fsync(file.fileno())
         _sync(path.parent)

@@ -16,7 +16,6 @@ from streamfit.engine.policies.fills import FillWatch
 from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import Diverged
 from streamfit.sources.batch import Batch
-from streamfit.store.deltas import next_delta
 from streamfit.store.manifest import Manifest
 from streamfit.store.ranges import RangeLog
 from streamfit.store.writer import Writer
@@ -66,7 +65,7 @@ class BatchTrainer:
     def take_snapshot(self, effect: e.TakeSnapshot) -> e.SnapshotTaken:
         if not any(batch.changed_model for batch in effect.batches):
             return e.SnapshotTaken(None)
-        return e.SnapshotTaken(self._workers.save(next_delta(effect.head.parts)))
+        return e.SnapshotTaken(self._workers.snapshot(effect.head))
 
     def commit(self, effect: e.Commit) -> e.Committed:
         started, writer = time.monotonic(), self._writer
@@ -76,8 +75,9 @@ class BatchTrainer:
             self._head_is_known = False
             manifest, rejects = accounts.combined(effect.head, effect.batches)
             writer.commit(manifest, effect.snapshot, rejects)
+        elif effect.snapshot:
+            effect.snapshot.release(writer.head)
         self._head_is_known = True
-        self._workers.committed(writer.head)
         if self._ranges:
             self._ranges.tidy(writer.head.position)
         return e.Committed(writer.head, time.monotonic() - started)

@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from streamfit.engine.accounts import TrainedBatch
     from streamfit.sources.batch import Batch, PendingBatch
     from streamfit.store.manifest import Manifest
-
-Snapshot = Any
+    from streamfit.store.writer import Snapshot
 
 
 class Lane(Enum):

@@ -25,19 +25,18 @@ from streamfit.store.writer import Writer
 
 log = logging.getLogger("streamfit")
 _RETRY_SECONDS = 60.0
-Scoring = Callable[[], tuple[Manifest, dict[str, bytes], Outcome]]
+Scoring = Callable[[], tuple[Manifest, Outcome]]
 
 
 class _Candidate(NamedTuple):
     head: Manifest
-    parts: Mapping[str, bytes]
     scores: Mapping[str, float]
     metric_names: Sequence[str]
     objection: str = ""
 
 
 class Publisher:
-    """Training goes on meanwhile, except while a held-out file is scored."""
+    """Publishes commits that pass the gate. Training goes on meanwhile, except while a held-out file is scored."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class Publisher:
         self._due = min((state.published or {}).get("commit_time", 0), time.time()) + self._own.every
 
     def make_up_for_rollback(self) -> None:
-        """For a rollback that was cut short before it had published. It must come before any more training."""
+        """Publishes a rollback that was cut short before it had done so. It must come before any more training."""
         head, card = self._writer.head, self._state.published
         if card and card.get("last_rollback", head.last_rollback) < head.last_rollback:
             publish_restored(self._versions, self._writer.store, head, self._builder, self._settings, self._halt)
@@ -76,7 +75,7 @@ class Publisher:
         return time.time() >= self._due and self._is_new(self._state.head)
 
     def publish(self) -> None:
-        """A failure that may pass is reported, and does not stop training."""
+        """Publishes the head if it is new. A failure that may pass is reported, and does not stop training."""
         with self._lock:
             if not self._is_new(self._state.head):
                 return
@@ -95,7 +94,7 @@ class Publisher:
         return bool(head.parts) and head.weights_sha256 != self._judged
 
     def _attempt(self) -> str:
-        head, parts, scores, names, objection = self._candidate()
+        head, scores, names, objection = self._candidate()
         card = card_of(head)
         if self._own.metric and not objection:
             cards = self._versions.cards()
@@ -105,7 +104,9 @@ class Publisher:
         if objection:
             log.warning("Commit %d is not published: %s.", head.sequence, objection)
         else:
-            with exported(head, parts, self._builder, self._settings, card, halt=self._halt) as model:
+            with exported(
+                head.model, self._writer.store.parts(head), self._builder, self._settings, card, halt=self._halt
+            ) as model:
                 # The number comes first: if a newer driver publishes after the check, this one's is taken or lower.
                 version = self._versions.next_version()
                 self._writer.require_newest()
@@ -118,11 +119,11 @@ class Publisher:
 
     def _candidate(self) -> _Candidate:
         if not self._score_holdout:
-            head, parts = self._writer.store.latest()
+            head = self._writer.store.head()
             # A batch whose metric is not finite is left out of the recent score, which then describes an older model.
             scores = {name: value for name, value in head.recent_scores.items() if name in head.scores}
-            return _Candidate(head, parts, scores, [*head.metric_names, *head.recent_scores, *head.overall_scores])
-        head, parts, outcome = self._score_holdout()
+            return _Candidate(head, scores, [*head.metric_names, *head.recent_scores, *head.overall_scores])
+        head, outcome = self._score_holdout()
         if not outcome.rows:
             why = "".join(f" {each['origin']}: {each['reason']}." for each in outcome.rejects[:1])
             raise InputError(f"No record of the `holdout` {self._own.holdout} can be used.{why}")
@@ -130,7 +131,7 @@ class Publisher:
             log.warning("%d records of the `holdout` are unusable, such as %s.", rejected, outcome.rejects[0]["origin"])
         overflow = "its loss on the `holdout` is not finite" if outcome.report.skipped else ""
         report = outcome.report
-        return _Candidate(head, parts, report.scores, report.metric_names, overflow)
+        return _Candidate(head, report.scores, report.metric_names, overflow)
 
 
 def publish_restored(
@@ -144,7 +145,7 @@ def publish_restored(
         card["gate"] = next((each.get("gate") for each in same), None)
     elif settings.publish.metric in head.recent_scores:
         card["gate"] = gate.reading(settings.publish, head.recent_scores)
-    with exported(head, store.parts(head), builder, settings, card, halt=halt) as model:
+    with exported(head.model, store.parts(head), builder, settings, card, halt=halt) as model:
         versions.add(model, version := versions.next_version())
     _retire(versions, settings.publish.keep)
     return version

@@ -165,7 +165,8 @@ class Service:
         spark, store, settings = self._spark, self._store, self._settings
         spark._jsparkSession.setActiveSession(spark._jsparkSession)  # transforms are called on this thread
         require_usable_root(store.root)
-        head, _ = store.latest()
+        head = store.latest()
+        self.workers.require_warm_start(head)
         self._status.head = head
         if not head.sequence:
             store.require_no_lost_commits()
@@ -186,8 +187,7 @@ class Service:
 
     def _launch(self) -> e.Launched:
         assert self.source is not None
-        head, parts = self._store.latest()
-        self.workers.restore(head, parts)
+        head = self._store.latest(self.workers.restore)
         self._takeover.require_fit(self.source, self._loader, self._settings.model.labels, head)
         self._takeover.close()
         return e.Launched()
@@ -262,7 +262,7 @@ class Service:
         assert self._holdout is not None
         try:
             outcome = self._loader.score(self._holdout(effect.head), effect.head, in_training_mode=False)
-            effect.reply.set_result((effect.head, self._store.parts(effect.head), outcome))
+            effect.reply.set_result((effect.head, outcome))
         except Exception as error:
             effect.reply.set_exception(error)
             return e.Scored(succeeded=False)

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 import logging
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from streamfit.cluster.halt import Halt
-from streamfit.cluster.nodes import Cluster, Node
+from streamfit.cluster.nodes import Cluster
 from streamfit.cluster.transport import host_and_port
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
+from streamfit.engine.transfer import ChiefSnapshot, send_files
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ConfigError
-from streamfit.protocol.messages import PutBlob, TakeBlob
 from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import Begin, BeginScoring, Bind, FindFreePort, Load, OpenAttempt, Save, WarmStart
-from streamfit.store.fingerprint import differences, require_same_model
-from streamfit.store.manifest import Manifest, ModelRecord, Part
+from streamfit.protocol.training import Begin, BeginScoring, DeleteFiles, FindFreePort, OpenAttempt, WarmStart
+from streamfit.store.deltas import KINDS, next_delta
+from streamfit.store.manifest import NOTHING, Manifest, ModelRecord
+from streamfit.store.matching import match
 from streamfit.store.reader import Store
-from streamfit.worker.training import Start
+from streamfit.worker.training import Bind, Load, Start
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 from streamfit_connectors.records.contract import Column
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamfit")
 _PROGRAM = "streamfit.worker.keras_training:KerasTraining"
+_WARM_START = "warm_start.keras"
 
 
 class Workers:
@@ -43,11 +45,12 @@ class Workers:
         self._cluster: Cluster | None = None
         self.model: ModelRecord | None = None
         self.signature: Signature | None = None
-        self._holding: dict[str, Part] | None = None
-        """The committed parts that the nodes hold; None once they have trained past them."""
-        self._initial: dict[str, bytes] | None = None
-        """The state to go back to until there is a commit."""
-        self._warm_start: bytes | None = None
+        self._base: Manifest | ChiefSnapshot | None = None
+        """The state that the nodes last loaded or froze, to which a delta would be added."""
+        self._has_trained = False
+        """Whether they have left that state."""
+        self._initial: ModelRecord | None = None
+        """Until there is a commit, each node keeps this model's initial state as files, to go back to."""
 
     @property
     def cluster(self) -> Cluster:
@@ -59,34 +62,41 @@ class Workers:
         cluster = self._cluster
         return cluster.live if cluster else 0
 
-    def restore(self, head: Manifest, parts: Mapping[str, bytes] | None = None) -> None:
+    def require_warm_start(self, head: Manifest) -> None:
+        """Refuses a `warm_start` file that will be needed and cannot be read. It starts no node."""
+        if not head.model:
+            next(self._read_warm_start(), None)
+
+    def restore(self, head: Manifest) -> None:
         """Does only what is needed for every node to hold `head`'s model, which is usually nothing."""
-        self._warm_start = None if head.model else self._warm_start or self._read_warm_start()
         if self._cluster is None:
             self._start()
         self.cluster.require_alive()
-        if head.model and self.model is None:
-            self._bind(head.model.fields)
-        if head.model and self._holding != head.parts:
-            assert self.model is not None
-            require_same_model(head.model.fingerprint, self.model.fingerprint, head.model.fields)
-            self._load(parts or self._store.parts(head))
-            self.model = self.model.model_copy(update={"xla": head.model.xla})
-            self._holding = head.parts
-        elif self._initial and self._holding is None:
-            self._load(self._initial)
-            self._holding = {}
+        if not self._has_trained and self._is_based_on(head):
+            return
+        if head.model:
+            self.model = model = self.model or self._bind(head.model.fields)
+            self._base = self._initial = None
+            send_files(self.cluster, self._store.parts(head), self.cluster.nodes)
+            self._load(head.model, head)
+            self._delete_files()
+            self.model = model.model_copy(update={"xla": head.model.xla})
+        elif self._initial:
+            self._load(self._initial, NOTHING)
 
     def initialize_model(self, fields: Fields) -> None:
         """Fits a model that has never trained to the source's columns."""
         if self.model is None or self.model.fields != fields:
-            self._bind(fields)
-            if self._warm_start is not None:
-                self.cluster.upload(self.cluster.chief, PutBlob("warm_start"), [self._warm_start])
-                self.cluster.command(self.cluster.chief, WarmStart("warm_start"))
-            self._initial = self.save()  # the chief's, in case the builder drew numbers of its own
-            self._load(self._initial)
-            self._holding = {}
+            cluster, model = self.cluster, self._bind(fields)
+            if self._settings.model.warm_start:
+                send_files(cluster, {_WARM_START: self._read_warm_start()}, [cluster.chief])
+                cluster.command(cluster.chief, WarmStart(_WARM_START))
+                self._delete_files()
+            snapshot = ChiefSnapshot(cluster, model, None)  # the chief's, in case the builder drew numbers of its own
+            send_files(cluster, snapshot.contents(), cluster.nodes)
+            snapshot.release()
+            self._load(model, NOTHING)
+            self.model = self._initial = model
 
     def open_attempt(self, columns: tuple[Column, ...]) -> BatchRouting:
         attempt_id = uuid.uuid4().hex
@@ -95,7 +105,7 @@ class Workers:
         return BatchRouting(attempt_id, nodes, columns, self._settings.cluster.stall_timeout)
 
     def begin(self, check_every_step: bool) -> None:
-        self._holding = None
+        self._has_trained = True
         self.cluster.everywhere(Begin(bool(self.xla), check_every_step))
 
     def begin_scoring(self, in_training_mode: bool) -> None:
@@ -109,28 +119,21 @@ class Workers:
             return model.xla is True
         return self.model.xla if self.model else None
 
-    def snapshot(self, delta: int | None = None) -> Callable[[], dict[str, bytes]]:
-        """Has the chief copy its state, or with a number perhaps only the last batch's changes, as that delta.
-
-        Returns a function that fetches the copy. It may be called once, on any thread, while training goes on.
-        """
-        cluster, prefix = self.cluster, uuid.uuid4().hex
-        names = cluster.command(cluster.chief, Save(prefix, delta))
-        return lambda: {name: b"".join(cluster.download(cluster.chief, TakeBlob(prefix + name))) for name in names}
-
-    def save(self, delta: int | None = None) -> dict[str, bytes]:
-        return self.snapshot(delta)()
-
-    def committed(self, manifest: Manifest) -> None:
-        """Is called on the commit's thread, when the nodes may have trained further."""
-        if manifest.parts:
-            self._initial = None
+    def snapshot(self, head: Manifest) -> ChiefSnapshot:
+        """Has the chief freeze its state for the commit that follows `head`. It replaces any earlier snapshot."""
+        assert self.model is not None
+        if head.parts and self._initial:
+            self._delete_files()
+        delta = next_delta(head.parts) if self._is_based_on(head) else None
+        self._base = None
+        self._base, self._has_trained = ChiefSnapshot(self.cluster, self.model, delta), False
+        return self._base
 
     def stop(self) -> None:
         cluster, self._cluster = self._cluster, None
         if cluster:
             cluster.stop()
-        self.model = self.signature = self._holding = self._initial = None
+        self.model = self.signature = self._base = self._initial = None
 
     def interrupt(self) -> None:
         """Ends the nodes under another thread's batch."""
@@ -145,31 +148,37 @@ class Workers:
         for node in cluster.nodes:
             log.debug("Started %s, pid %d, GPUs %s", node, node.pid, ",".join(node.gpus) or "none")
 
-    def _bind(self, fields: Fields) -> None:
-        self.model = self._holding = None
+    def _is_based_on(self, head: Manifest) -> bool:
+        return self._base is not None and self._base.parts == head.parts
+
+    def _bind(self, fields: Fields) -> ModelRecord:
+        self.model = self._base = self._initial = None
         first, *others = self.cluster.everywhere(Bind(fields))
         for other in others:
-            if listed := differences(first.fingerprint, other.fingerprint):
-                raise ConfigError(f"The builder gives one node another model than the next:{listed}")
+            try:
+                match(first.record, other.record)
+            except ConfigError as error:
+                listed = "".join(f"\n{line}" for line in str(error).splitlines() if line.startswith(" "))
+                raise ConfigError(f"The builder gives one node another model than the next:{listed}") from None
         self.signature = first.signature
         if warning := self.signature.warning:
             log.warning("%s", warning)
-        self.model = ModelRecord(fields=fields, fingerprint=first.fingerprint)
+        return first.record
 
-    def _read_warm_start(self) -> bytes | None:
-        """The driver reads it, as the executors may not see the file."""
-        if not (location := self._settings.model.warm_start):
-            return None
-        folder, name = split_location(location)
-        try:
-            return open_folder(folder, self._context).read(name)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
-            raise ConfigError(f"The `warm_start` file {location} cannot be read: {error}") from None
+    def _read_warm_start(self) -> Iterator[bytes]:
+        """Yields the `warm_start` file, if any. The driver reads it, as the executors may not see it."""
+        if location := self._settings.model.warm_start:
+            folder, name = split_location(location)
+            try:
+                yield from open_folder(folder, self._context).pieces(name)
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError) as error:
+                raise ConfigError(f"The `warm_start` file {location} cannot be read: {error}") from None
 
-    def _load(self, parts: Mapping[str, bytes]) -> None:
-        def load(node: Node) -> None:
-            for name, blob in parts.items():
-                self.cluster.upload(node, PutBlob(name), [blob])
-            self.cluster.command(node, Load(list(parts)))
+    def _load(self, saved: ModelRecord, commit: Manifest) -> None:
+        self._base = None
+        self.cluster.everywhere(Load(saved, list(commit.parts or KINDS)))
+        self._base, self._has_trained = commit, False
 
-        self.cluster.each(load)
+    def _delete_files(self) -> None:
+        self._initial = None
+        self.cluster.each(lambda node: self.cluster.ask(node, DeleteFiles()))

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from streamfit.learning import Tensor
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import is_float
 from streamfit.learning.tables import SparseEmbedding, merged
 
 
 class Averaging:
-    """Each node counts by the rows that it has learned."""
+    """Averages the nodes' variables. Each node counts by the rows that it has learned."""
 
     def __init__(
-        self, group: Group, dtype: Any, weights: Sequence[keras.Variable], tables: Sequence[SparseEmbedding]
+        self, group: Group, dtype: tf.DType, weights: Sequence[keras.Variable], tables: Sequence[SparseEmbedding]
     ) -> None:
         self._group = group
         self._dtype = dtype
@@ -26,17 +26,17 @@ class Averaging:
         self._dense = [(each.value, tf.Variable(each.value)) for each in weights if id(each) not in in_tables]
 
     def anchor(self) -> None:
-        """After the weights were loaded. Averaging itself leaves the anchors equal to them."""
+        """Takes loaded weights as those from which changes are measured. Averaging itself keeps that up."""
         for weight, anchor in (*self._dense, *((table.weight.value, anchor) for table, anchor in self._tables)):
             anchor.assign(weight)
 
-    def share(self, rows: Any) -> Any:
-        """Shares of the total cannot overflow, as multiples of the row count could."""
+    def share(self, rows: Tensor) -> Tensor:
+        """Returns this node's share of all rows. Unlike a row count, it cannot make a product overflow."""
         rows = tf.cast(rows, self._dtype)
         (total,) = self._group.reduce([rows], self._dtype)
         return tf.where(total > 0, rows / total, 1 / self._group.size)
 
-    def weights(self, share: Any) -> None:
+    def weights(self, share: Tensor) -> None:
         """Averages the change rather than the weights, so that untouched ones keep their bits."""
         means = self._means([weight - anchor for weight, anchor in self._dense], share)
         for (weight, anchor), mean in zip(self._dense, means, strict=True):
@@ -50,8 +50,8 @@ class Averaging:
                 variable.scatter_update(tf.IndexedSlices(values, rows))
             table.mark_shared(rows)
 
-    def others(self, variables: Sequence[keras.Variable], share: Any) -> None:
-        """Statistics, random state and the optimizer's variables."""
+    def others(self, variables: Sequence[keras.Variable], share: Tensor) -> None:
+        """Brings together statistics, random state and the optimizer's variables."""
         in_tables = {id(slot) for table, _ in self._tables for slot in table.slots}
         dense = [each for each in variables if id(each) not in in_tables]
         # An average would round the learning rate, and make no sense of a counter.
@@ -66,10 +66,10 @@ class Averaging:
                 rows, means = self._row_means(touched, tf.gather(slot.value, touched), share)
                 slot.value.scatter_update(tf.IndexedSlices(means, rows))
 
-    def _means(self, values: Sequence[Any], share: Any) -> list[Any]:
+    def _means(self, values: Sequence[Tensor], share: Tensor) -> list[Tensor]:
         return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._dtype)
 
-    def _row_means(self, rows: Any, values: Any, share: Any) -> tuple[Any, Any]:
+    def _row_means(self, rows: Tensor, values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         group = self._group
         (counts,) = group.reduce(
             [tf.one_hot(group.rank, group.size, dtype=tf.int32)[:, None] * tf.size(rows)], tf.float64

@@ -15,6 +15,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.objective import is_summed
 from streamfit.learning.packing import model_data
 from streamfit.protocol.schema import Signature
@@ -30,7 +31,7 @@ _SPARSE = "sparse_categorical_crossentropy"
 
 
 class Baseline:
-    """One node's estimate, from its own rows. The means start afresh with the node."""
+    """One node's estimate of that loss, from its own rows. The means start afresh with the node."""
 
     def __init__(self, model: keras.Model, signature: Signature, batch_size: int) -> None:
         self._model = model
@@ -43,7 +44,7 @@ class Baseline:
     def begin(self) -> None:
         self._sums, self._rows = np.zeros(2), 0
 
-    def add(self, columns: Sequence[Any]) -> None:
+    def add(self, columns: Sequence[np.ndarray]) -> None:
         """Takes the rows of a run of steps."""
         if not (rows := len(columns[0])):
             return
@@ -62,7 +63,7 @@ class Baseline:
         """The batch's baseline loss and the lowest loss possible, on the scale of `step_losses`. None if unknown."""
         return (self._sums / self._rows).tolist() if self._rows else None
 
-    def _losses(self, columns: Sequence[Any], rows: int) -> np.ndarray:
+    def _losses(self, columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
         assert self._outputs
         stride = math.ceil(rows * max(each.size for each in self._outputs) / _MOST_VALUES)
         sample = [each[::stride] if index in self._needed else each[:1] for index, each in enumerate(columns)]
@@ -88,13 +89,13 @@ class _Output:
         self.size = math.prod(self.shape)
         function = getattr(self.loss, "fn", None)
         self._kind = getattr(function, "__name__", "")
-        options = getattr(self.loss, "_fn_kwargs", {})
+        options = keras_compat.loss_options(self.loss)
         self._takes_logits = bool(options.get("from_logits"))
         self._total, self._count = np.zeros(self.shape), 0
         self._lowest, self._highest = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
         self._graph: Any = None
 
-    def losses(self, labels: Any, weight: Any) -> np.ndarray:
+    def losses(self, labels: Tensor, weight: Tensor) -> np.ndarray:
         """Adds the labels to the mean, and gives its loss on them and the lowest loss possible."""
         prediction = tf.constant(self._prediction(labels.numpy()), self.dtype)
         arguments = (labels, prediction, *([] if weight is None else [weight]))
@@ -127,7 +128,7 @@ class _Output:
         # No model could match the mean of a label that has never varied, so there the baseline is one off.
         return mean if (self._lowest < self._highest).any() else mean + 1
 
-    def _evaluate(self, labels: Any, prediction: Any, weight: Any = None) -> Any:
+    def _evaluate(self, labels: Tensor, prediction: Tensor, weight: Tensor = None) -> Tensor:
         shape = [tf.shape(labels)[0], *self.shape]
         loss = tf.reduce_sum(self.loss(labels, tf.broadcast_to(prediction, shape), weight))
         if self._kind in (_SPARSE, *_BINARY, *_CATEGORICAL):
@@ -137,35 +138,32 @@ class _Output:
         return tf.stack([loss, tf.minimum(perfect, 0)])
 
 
-def _outputs_of(model: keras.Model, signature: Signature, columns: Sequence[Any]) -> list[_Output]:
+def _outputs_of(model: keras.Model, signature: Signature, columns: Sequence[np.ndarray]) -> list[_Output]:
     """Watches Keras pair labels with outputs, in a graph that is never run. Empty if the loss has no baseline."""
     own_loss = type(model).compute_loss is not keras.Model.compute_loss
-    compiled = model._compile_loss
+    compiled = keras_compat.compiled_loss(model)
     if own_loss or compiled is None or not compiled.built or not signature.labels:
         return []
     if any(use.column in signature.ragged for use in signature.labels.values()):
         return []
-    pairs: list[tuple[int, Any]] = []
+    pairs: list[tuple[int, Tensor]] = []
 
     def trace() -> None:
         x, y, _ = model_data(model, signature, [tf.convert_to_tensor(each[:2]) for each in columns])
         places = {id(label): place for place, label in enumerate(keras.tree.flatten(y))}
 
-        def note(loss: Any, label: Any, output: Any, *_: Any) -> Any:
+        def note(loss: keras.Loss, label: Tensor, output: Tensor, *_: object) -> Tensor:
             pairs.append((places[id(label)], output))
             return tf.zeros([])
 
-        vars(compiled)["_call_loss"] = note
-        try:
-            compiled(y, model(x, training=True) if model._call_has_training_arg else model(x))
-        finally:
-            del vars(compiled)["_call_loss"]
+        with keras_compat.replacing_loss_calls(model, note):
+            compiled(y, keras_compat.predict(model, x, training=True))
 
     tf.function(trace, autograph=False).get_concrete_function()
     outputs = []
-    for (place, output), term in zip(pairs, compiled._flat_losses, strict=True):
+    for (place, output), term in zip(pairs, keras_compat.loss_terms(model), strict=True):
         # A mask leaves out padding, which the labels alone do not show.
-        if getattr(output, "_keras_mask", None) is not None or not output.shape[1:].is_fully_defined():
+        if keras_compat.mask_of(output) is not None or not output.shape[1:].is_fully_defined():
             return []
         weight = 1.0 if term.loss_weights is None else float(term.loss_weights)
         outputs.append(_Output(place, term.loss, weight, tuple(output.shape[1:]), tf.as_dtype(term.loss.dtype)))

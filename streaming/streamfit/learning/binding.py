@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from streamfit.config.settings import ModelSettings
-from streamfit.learning import masking
+from streamfit.learning import keras_compat, masking
 from streamfit.learning.inputs import BoundInputs, bind_inputs
 from streamfit.learning.labels import Output, describe_outputs, label_column, match_labels
 from streamfit.learning.models import create_variables
@@ -107,7 +107,7 @@ def _in_written_order(labels: Mapping[str, Column], model: keras.Model, settings
     """For a model whose own code takes the labels of a dictionary of outputs as a list."""
     places = {name: place for place, name in enumerate(settings.labels)}
     listed = sorted(labels, key=lambda name: places.get(sources(labels[name])[0], 0))
-    if listed != list(labels) and (model._compile_loss or model._compile_metrics):
+    if listed != list(labels) and (keras_compat.compiled_loss(model) or keras_compat.compiled_metrics(model)):
         raise ConfigError("Keras would match a list of labels with the outputs in another order than `label` has.")
     return listed
 

@@ -10,13 +10,16 @@ import tensorflow as tf
 from tensorflow.core.protobuf import tensorflow_server_pb2
 from tensorflow.python.eager import context
 
+from streamfit.learning import Tensor
+
 _GROUP_KEY = 1
 _SMALLEST_GATHER_BITS = 8
 
 
 class Group:
-    """Every node must trace the same exchanges in the same order, because that order numbers them.
+    """The nodes that train one model, as one of them sees them.
 
+    Every node must trace the same exchanges in the same order, because that order numbers them.
     No exchange has a timeout, which would hold two threads until it expired. The driver owns the deadlines.
     """
 
@@ -29,7 +32,7 @@ class Group:
             with tf.device("CPU:0"):
                 self._order = tf.Variable(0.0, trainable=False)
 
-    def reduce(self, tensors: Sequence[Any], dtype: Any, merge: str = "Add") -> list[Any]:
+    def reduce(self, tensors: Sequence[Tensor], dtype: tf.DType, merge: str = "Add") -> list[Tensor]:
         """Combines tensors of fixed shapes, in one message."""
         if not tensors:
             return []
@@ -44,7 +47,7 @@ class Group:
             for piece, tensor in zip(pieces, tensors, strict=True)
         ]
 
-    def gather(self, slices: Sequence[tf.IndexedSlices], counts: Any, dtype: Any) -> list[tf.IndexedSlices]:
+    def gather(self, slices: Sequence[tf.IndexedSlices], counts: Tensor, dtype: tf.DType) -> list[tf.IndexedSlices]:
         """Every node's slices, unmerged. `counts[node, i]` is the length of that node's `slices[i]`."""
         if not slices:
             return []
@@ -70,7 +73,7 @@ class Group:
             result.append(tf.IndexedSlices(values, indices, each.dense_shape))
         return result
 
-    def _gather_padded(self, words: Any, longest: Any) -> Any:
+    def _gather_padded(self, words: Tensor, longest: Tensor) -> Tensor:
         """An instance keeps the shape that it first saw, so there is one for each power of two."""
         sizes = tf.constant([1 << bits for bits in range(_SMALLEST_GATHER_BITS, 31)])
         choice = tf.reduce_sum(tf.cast(sizes < longest, tf.int32))
@@ -79,7 +82,7 @@ class Group:
             gathered = tf.raw_ops.CollectiveGatherV2(input=padded, **self._instance(next(self._keys) + choice))
         return tf.reshape(gathered, [self.size, -1])
 
-    def _instance(self, key: Any) -> dict[str, Any]:
+    def _instance(self, key: Tensor) -> dict[str, Any]:
         return {
             "group_size": self.size,
             "group_key": _GROUP_KEY,

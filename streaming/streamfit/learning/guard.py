@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from streamfit.learning import Tensor
 
-def is_float(variable: Any) -> bool:
+
+def is_float(variable: keras.Variable | Tensor) -> bool:
     return tf.as_dtype(variable.dtype).is_floating
 
 
-def all_finite(tensors: Iterable[Any]) -> Any:
-    """Exact, and costs two passes over each tensor."""
+def all_finite(tensors: Iterable[Tensor]) -> Tensor:
+    """Whether every value is finite. It is exact, and costs two passes over each tensor."""
     checks = [tf.reduce_all(tf.math.is_finite(tf.convert_to_tensor(each))) for each in tensors if is_float(each)]
     return tf.reduce_all(checks) if checks else tf.constant(True)
 
 
-def sums_finite(tensors: Iterable[Any]) -> Any:
-    """One pass, as a sum keeps any NaN or infinity. It also fails values whose sum overflows."""
+def sums_finite(tensors: Iterable[Tensor]) -> Tensor:
+    """The same in one pass, as a sum keeps any NaN or infinity. It also fails values whose sum overflows."""
     sums = [tf.cast(tf.reduce_sum(each), tf.float64) for each in tensors if is_float(each)]
     return tf.math.is_finite(tf.add_n(sums))
 
 
-class Snapshot:
-    """The values that variables have at this point of a graph."""
+class SavedValues:
+    """The values that variables have at this moment, or at this point of a graph."""
 
     def __init__(self, variables: Sequence[keras.Variable]) -> None:
         self._saved = [(variable, variable.value.read_value()) for variable in variables]
@@ -36,11 +37,11 @@ class Snapshot:
             variable.value.assign(value)
 
 
-def either(condition: Any, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
+def either(condition: Tensor, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
     """`tf.cond` for branches that only have effects."""
 
-    def branch(action: Callable[[], object]) -> Callable[[], Any]:
-        def run() -> Any:
+    def branch(action: Callable[[], object]) -> Callable[[], Tensor]:
+        def run() -> Tensor:
             action()
             return tf.constant(True)
 

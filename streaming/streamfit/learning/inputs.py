@@ -13,7 +13,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamfit.learning.packing import input_structure, pack_inputs
+from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.packing import pack_inputs
 from streamfit.learning.probing import Lengths, Probe
 from streamfit.learning.source_columns import SourceColumns
 from streamfit.learning.whole_numbers import only_becomes_float, only_becomes_integer
@@ -44,9 +45,9 @@ class BoundInputs:
 
 
 def bind_inputs(model: keras.Model, build: Callable[[], keras.Model], source: SourceColumns) -> BoundInputs:
-    """A model that declares no inputs is tried with each likely form of them, and built again after a miss."""
+    """Finds each input's column. A model that declares none is tried with each likely form, built anew for each."""
     _refuse_stateful(model)
-    if input_structure(model) is not None:
+    if keras_compat.input_structure(model) is not None:
         return _bind_declared(model, source)
     bound = _bind_guessed(model, build, source)
     _refuse_stateful(bound.model)  # it may make its layers only when it is built
@@ -54,7 +55,7 @@ def bind_inputs(model: keras.Model, build: Callable[[], keras.Model], source: So
 
 
 def _refuse_stateful(model: keras.Model) -> None:
-    if stateful := [layer.name for layer in model._flatten_layers() if getattr(layer, "stateful", False)]:
+    if stateful := [layer.name for layer in keras_compat.all_layers(model) if getattr(layer, "stateful", False)]:
         raise ConfigError(
             f"Layer {stateful[0]!r} is stateful: it takes row i of each minibatch to continue row i of the last. "
             "A stream's rows keep no such places, and its minibatches may be short. Remove stateful=True, and put "
@@ -65,7 +66,7 @@ def _refuse_stateful(model: keras.Model) -> None:
 def _bind_declared(model: keras.Model, source: SourceColumns) -> BoundInputs:
     tensors = _declared_tensors(model, source)
     columns = {name: _declared_column(name, tensor, len(tensors), source) for name, tensor in tensors.items()}
-    outputs = (model._functional if isinstance(model, keras.Sequential) else model)._outputs_struct
+    outputs = keras_compat.output_structure(model)
     if isinstance(outputs, list | tuple) and len(outputs) == 1:
         outputs = outputs[0]  # as a call returns it
     bound = BoundInputs(model, "declared", columns, outputs)
@@ -87,9 +88,9 @@ def _bind_declared(model: keras.Model, source: SourceColumns) -> BoundInputs:
     return bound
 
 
-def _declared_tensors(model: keras.Model, source: SourceColumns) -> dict[str, Any]:
-    """In the order that Keras flattens them. The keys of a dictionary of inputs beat the tensors' names."""
-    leaves = keras.tree.flatten_with_path(input_structure(model))
+def _declared_tensors(model: keras.Model, source: SourceColumns) -> dict[str, Tensor]:
+    """The inputs by name, in the order that Keras flattens them. The keys of a dictionary beat the tensors' names."""
+    leaves = keras.tree.flatten_with_path(keras_compat.input_structure(model))
     keys = [path[-1] if path and isinstance(path[-1], str) else tensor.name for path, tensor in leaves]
     counts, tensors = Counter(keys), {}
     for key, (path, tensor) in zip(keys, leaves, strict=True):
@@ -101,8 +102,8 @@ def _declared_tensors(model: keras.Model, source: SourceColumns) -> dict[str, An
     return tensors
 
 
-def _declared_column(name: str, tensor: Any, count: int, source: SourceColumns) -> Column:
-    """Where the input's shape is open, the column has the shape that the data suggests."""
+def _declared_column(name: str, tensor: Tensor, count: int, source: SourceColumns) -> Column:
+    """The column for one input. Where the input's shape is open, it has the shape that the data suggests."""
     shape = tuple(tensor.shape[1:])
     unnamed = _UNNAMED.fullmatch(name) and not source.get(name)
     if count == 1 and unnamed and len(shape) > 1 and (picture := source.picture(math.prod(n or 0 for n in shape))):
@@ -124,7 +125,7 @@ def _declared_column(name: str, tensor: Any, count: int, source: SourceColumns) 
     return replace(column, bounds=_id_bounds(tensor))
 
 
-def _full_shape(tensor: Any, column: Column) -> tuple[int, ...]:
+def _full_shape(tensor: Tensor, column: Column) -> tuple[int, ...]:
     shape = tuple(tensor.shape[1:])
     if len(shape) == len(column.shape):
         return tuple(size or seen for size, seen in zip(shape, column.shape, strict=True))
@@ -134,10 +135,9 @@ def _full_shape(tensor: Any, column: Column) -> tuple[int, ...]:
     return tuple(size or column.size // known for size in shape)
 
 
-def _id_bounds(tensor: Any) -> tuple[int, int] | None:
-    """An id beyond an embedding's table fails the step on a CPU, and reads zeros on a GPU."""
-    users = [node.operation for node in tensor._keras_history.operation._outbound_nodes]
-    sizes = [layer.input_dim for layer in users if isinstance(layer, keras.layers.Embedding)]
+def _id_bounds(tensor: Tensor) -> tuple[int, int] | None:
+    """The ids that fit the input's embeddings. Any other fails the step on a CPU, and reads zeros on a GPU."""
+    sizes = [layer.input_dim for layer in keras_compat.consumers(tensor) if isinstance(layer, keras.layers.Embedding)]
     return (0, min(sizes) - 1) if sizes else None
 
 
@@ -170,7 +170,7 @@ def _bind_guessed(model: keras.Model, build: Callable[[], keras.Model], source: 
 
 
 def _guesses(model: keras.Model, source: SourceColumns) -> Iterator[tuple[Packing, Columns]]:
-    """The likeliest first. The first has no ragged column."""
+    """Yields the forms that the inputs may have, the likeliest first. The first has no ragged column."""
     is_single = len(source.features) < 2
     if is_single:
         source.joined("features", "float32")  # refuses a source with no feature
@@ -203,7 +203,7 @@ def _as_found(field: Column, source: SourceColumns) -> Column:
 
 
 def _list_columns(columns: Columns, source: SourceColumns) -> Columns:
-    """Those that hold lists, made ragged."""
+    """The columns that hold lists, made ragged."""
     return {
         name: source.ragged(column, column.shape[1:])
         for name, column in columns.items()
@@ -250,7 +250,7 @@ def _refined(bound: BoundInputs, build: Callable[[], keras.Model], source: Sourc
 
 def _reads_sequences(model: keras.Model, source: SourceColumns) -> bool:
     kinds = (keras.layers.Conv1D, keras.layers.SeparableConv1D, keras.layers.MaxPooling1D, keras.layers.RNN)
-    return bool(source.settings.max_length) or any(isinstance(layer, kinds) for layer in model._flatten_layers())
+    return bool(source.settings.max_length) or any(isinstance(layer, kinds) for layer in keras_compat.all_layers(model))
 
 
 def _retyped_columns(bound: BoundInputs, source: SourceColumns) -> Columns:
@@ -258,13 +258,13 @@ def _retyped_columns(bound: BoundInputs, source: SourceColumns) -> Columns:
     whole = [name for name, column in bound.columns.items() if _may_be_float(column, source)]
     # A float32 holds the ids of any embedding's table, but not those that are looked up or hashed.
     kinds = (keras.layers.IntegerLookup, keras.layers.Hashing)
-    takes_any_id = any(isinstance(layer, kinds) for layer in bound.model._flatten_layers())
+    takes_any_id = any(isinstance(layer, kinds) for layer in keras_compat.all_layers(bound.model))
     lists = _list_columns(bound.columns, source) if takes_any_id else {}
     rounded = [name for name, each in lists.items() if each.dtype == "float32"]
     computed = tf.as_dtype(bound.model.compute_dtype)  # Keras rounds every float input to it
     dtypes: dict[str, str] = {}
 
-    def trace(*tensors: Any) -> None:
+    def trace(*tensors: Tensor) -> None:
         named = dict(zip(bound.columns, tensors, strict=True))
         with keras.StatelessScope():
             bound.model(pack_inputs(bound.model, bound.packing, named))

@@ -9,12 +9,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.averaging import Averaging
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import all_finite, either
+from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Share
 from streamfit.learning.packing import Columns, blank_rows, column_specs
-from streamfit.learning.state import seed_states
 from streamfit.learning.steps import Steps
 from streamfit.learning.tables import SparseEmbedding
 from streamfit.protocol.schema import Signature
@@ -23,7 +24,7 @@ _SEED_STRIDE = 1_000_003
 
 
 class Loop:
-    """All shapes are left open, so each of its graphs is traced once."""
+    """The graphs that train and score. All shapes are left open, so each is traced once."""
 
     def __init__(
         self,
@@ -70,16 +71,17 @@ class Loop:
         return sum(graph.experimental_get_tracing_count() for graph in self._graphs.values())
 
     def graph(self, xla: bool, check_every_step: bool) -> Any:
-        """Takes the columns, a table of steps (see `Schedule`) and the first step's number in the batch.
+        """Returns a graph that takes the columns, a step plan (see `Schedule`) and the first step's number.
 
-        Gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
+        It gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
         """
         return self._graph((xla, check_every_step), partial(self._train, xla=xla, check_every_step=check_every_step))
 
-    def scoring_graph(self, rehearsal: bool) -> Any:
+    def scoring_graph(self, in_training_mode: bool) -> Any:
         """The same, but it learns nothing and needs no other node."""
         return self._graph(
-            rehearsal, partial(self._score, self._steps.score_in_training_mode if rehearsal else self._steps.score_only)
+            in_training_mode,
+            partial(self._score, self._steps.score_in_training_mode if in_training_mode else self._steps.score_only),
         )
 
     def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
@@ -88,38 +90,38 @@ class Loop:
             self._graphs[key] = tf.function(lambda *each: run(*each), input_signature=signature, autograph=False)
         return self._graphs[key]
 
-    def _train(self, columns: Columns, table: Any, first: Any, xla: bool, check_every_step: bool) -> Any:
+    def _train(self, columns: Columns, step_plan: Tensor, first: Tensor, xla: bool, check_every_step: bool) -> Tensor:
         speed_up = self._compiled if xla else _traced
 
-        def step(mine: Columns, rows: Any, total: Any, leads: Any) -> Any:
+        def step(mine: Columns, rows: Tensor, total: Tensor, leads: Tensor) -> Tensor:
             if self.shares_steps:
                 share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
                 return self._steps.allreduce_step(mine, share, check_every_step, speed_up)
-            alone = speed_up(partial(self._steps.local_step, check_every_step=check_every_step))
-            return tf.cond(rows > 0, lambda: alone(mine), lambda: tf.constant(True))
+            local_step = speed_up(partial(self._steps.local_step, check_every_step=check_every_step))
+            return tf.cond(rows > 0, lambda: local_step(mine), lambda: tf.constant(True))
 
-        def average_if_due(index: Any, learned: Any) -> None:
+        def average_if_due(index: Tensor, learned: Tensor) -> None:
             due = (first + index + 1) % self._sync_every == 0
             either(due, lambda: self._average(self._tally[0] + tf.cast(learned, tf.int64)), lambda: None)
 
-        return self._each_step(columns, table, step, average_if_due if self._averages else None)
+        return self._each_step(columns, step_plan, step, average_if_due if self._averages else None)
 
-    def _score(self, score: Callable[[Columns], Any], columns: Columns, table: Any, _: Any) -> Any:
-        def step(mine: Columns, rows: Any, *_: Any) -> Any:
+    def _score(self, score: Callable[[Columns], Any], columns: Columns, step_plan: Tensor, _: Tensor) -> Tensor:
+        def step(mine: Columns, rows: Tensor, *_: Tensor) -> Tensor:
             return tf.cond(rows > 0, lambda: _traced(score)(mine), lambda: tf.constant(True))
 
-        return self._each_step(columns, table, step, None)
+        return self._each_step(columns, step_plan, step, None)
 
     def _each_step(
-        self, columns: Columns, table: Any, step: Callable[..., Any], then: Callable[..., None] | None
-    ) -> Any:
-        tracker = self._model._loss_tracker
+        self, columns: Columns, step_plan: Tensor, step: Callable[..., Any], then: Callable[..., None] | None
+    ) -> Tensor:
+        tracker = keras_compat.loss_tracker(self._model)
 
-        def tracked() -> Any:
+        def tracked() -> Tensor:
             return tf.stack([tracker.total.value.read_value(), tracker.count.value.read_value()])
 
-        def body(index: Any, tally: Any, totals: Any) -> tuple[Any, Any, Any]:
-            start, rows, total, leads = tf.unstack(table[index])
+        def body(index: Tensor, tally: Tensor, totals: tf.TensorArray) -> tuple[Tensor, Tensor, tf.TensorArray]:
+            start, rows, total, leads = tf.unstack(step_plan[index])
             applied = step([column[start : start + rows] for column in columns], rows, total, leads)
             tally += tf.where(applied, [rows, 0, 0], [0, rows, leads])
             if then:
@@ -127,7 +129,7 @@ class Loop:
             self.progress.assign_add(1)
             return index + 1, tally, totals.write(index, tracked())
 
-        count, before = tf.shape(table)[0], tracked()
+        count, before = tf.shape(step_plan)[0], tracked()
         start = (tf.constant(0), tf.zeros([3], tf.int32), tf.TensorArray(before.dtype, count, element_shape=[2]))
         _, tally, totals = tf.while_loop(lambda index, *_: index < count, body, start, parallel_iterations=1)
         self._tally.assign_add(tf.cast(tally, tf.int64))
@@ -139,7 +141,7 @@ class Loop:
         plain, compiled = _traced(function), _traced(function, jit_compile=True)
 
         def choose(columns: Columns, *rest: Any) -> Any:
-            def usual() -> Any:
+            def usual() -> Tensor:
                 # After `ensure_shape`, the graph optimizer would take this branch's condition to be always true.
                 return compiled([tf.reshape(each, [self.usual_rows, *each.shape[1:]]) for each in columns], *rest)
 
@@ -147,7 +149,7 @@ class Loop:
 
         return choose
 
-    def _average(self, learned: Any) -> None:
+    def _average(self, learned: Tensor) -> None:
         self._averaging.weights(self._averaging.share(learned - self._averaged_at))
         self._averaged_at.assign(learned)
 
@@ -156,7 +158,7 @@ class Loop:
         for metric in self._model.metrics:
             metric.reset_state()
 
-    def _summed_scores(self) -> list[Any]:
+    def _summed_scores(self) -> list[Tensor]:
         """The tally and the metrics' variables, summed over the nodes."""
         sums = [self._tally.read_value(), *(each.value.read_value() for each in self._model.metrics_variables)]
         return self._group.reduce(sums, tf.float64) if self.shares_work else sums
@@ -165,10 +167,10 @@ class Loop:
         self._reset_scores()
         self._averaged_at.assign(0)
         for table in self._tables:
-            table.forget()
+            table.begin_batch()
         self._shift_seeds(+1)
 
-    def _finish(self) -> tuple[list[Any], Any]:
+    def _finish(self) -> tuple[list[Tensor], Tensor]:
         """The summed scores, and whether the state is finite."""
         model = self._model
         self._shift_seeds(-1)

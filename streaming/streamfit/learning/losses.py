@@ -11,7 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import losses
-from keras.src.losses import LossFunctionWrapper
+
+from streamfit.learning import Tensor, keras_compat
 
 Interval = tuple[float, float | None]
 _INTERVALS: dict[Callable[..., Any], Interval] = {
@@ -68,24 +69,21 @@ class OutputLoss:
 def output_losses(model: keras.Model, outputs: Any) -> list[list[OutputLoss]]:
     """The losses of each flattened output. Keras itself does the matching, on a copy of the compiled loss."""
     leaves = keras.tree.flatten_with_path(outputs)
-    if (compiled := model._compile_loss) is None:
-        return [[] for _ in leaves]
-    trial = type(compiled)(compiled._user_loss, compiled._user_loss_weights, output_names=compiled.output_names)
-    trial.build(outputs, outputs)
+    terms = keras_compat.loss_terms(model, outputs)
     return [
         [
             _describe(each.loss, output) if len(each.path) == len(path) else OutputLoss(None)
-            for each in trial._flat_losses
+            for each in terms
             if tuple(path[: len(each.path)]) == each.path
         ]
         for path, output in leaves
     ]
 
 
-def _describe(loss: keras.Loss, output: Any) -> OutputLoss:
+def _describe(loss: keras.Loss, output: Tensor) -> OutputLoss:
     function, options = None, {}
-    if type(loss).call is LossFunctionWrapper.call and type(loss).__call__ is keras.Loss.__call__:
-        function, options = loss.fn, dict(loss._fn_kwargs)
+    if keras_compat.wraps_function(loss):
+        function, options = loss.fn, keras_compat.loss_options(loss)
         while isinstance(function, partial):
             options = function.keywords | options
             function = function.func
@@ -97,7 +95,7 @@ def _describe(loss: keras.Loss, output: Any) -> OutputLoss:
     return OutputLoss(losses.binary_crossentropy if _is_binary_crossentropy(loss, output) else None)
 
 
-def _is_binary_crossentropy(loss: keras.Loss, output: Any) -> bool:
+def _is_binary_crossentropy(loss: keras.Loss, output: Tensor) -> bool:
     """Whether a user's loss gives a multiple of it, also for the labels that it has no meaning for."""
     shape = [size or 2 for size in output.shape]
     pairs = [(tf.fill(shape, y), tf.fill(shape, guess)) for y in (0.0, 1.0, 7.0, -1.0) for guess in (0.3, 0.8)]

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamfit.learning.name_scopes import allow_any_names
+from streamfit.learning import keras_compat
 from streamfit.learning.objective import has_own_step
 from streamfit.learning.packing import blank_rows, model_data
 from streamfit.protocol.errors import ConfigError, ModelError
@@ -17,7 +17,7 @@ from streamfit.protocol.schema import Signature
 
 def build_model(builder: Callable[[], Any], seed: int) -> keras.Model:
     """Gives the same model each time, as far as the builder takes its randomness from Keras."""
-    allow_any_names()
+    keras_compat.allow_any_names()
     keras.utils.clear_session(free_memory=False)
     keras.utils.set_random_seed(seed)
     model = builder()
@@ -40,13 +40,13 @@ def refuse_own_step(model: keras.Model, workers: int, sync_every: int) -> None:
 
 
 def create_variables(model: keras.Model, signature: Signature) -> None:
-    """Those of the layers, the metrics and the optimizer, which Keras would otherwise make at the first step."""
+    """Creates the variables of the layers, the metrics and the optimizer, which Keras leaves to the first step."""
     data = model_data(model, signature, blank_rows(signature, 2))
     if has_own_step(model):
         # Its losses and metrics may be used in any way, so only a trace of the step itself builds them.
         tf.function(model.train_step, autograph=False).get_concrete_function(keras.utils.pack_x_y_sample_weight(*data))
     else:
-        model._symbolic_build(data_batch=keras.utils.pack_x_y_sample_weight(*data))
+        keras_compat.build_symbolically(model, keras.utils.pack_x_y_sample_weight(*data))
     if not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     if not model.trainable_weights:
@@ -54,7 +54,7 @@ def create_variables(model: keras.Model, signature: Signature) -> None:
 
 
 def refuse_hidden_randomness(graph: Any) -> None:
-    """TensorFlow's stateful generators cannot be saved, so a restart would draw other numbers."""
+    """Refuses TensorFlow's stateful generators. They cannot be saved, so a restart would draw other numbers."""
     definition = graph.get_concrete_function().graph.as_graph_def()
     bodies = [definition.node, *(function.node_def for function in definition.library.function)]
     kinds = {node.op for body in bodies for node in body}

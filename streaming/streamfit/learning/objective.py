@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from streamfit.learning.masking import mask_of, mask_outputs
+from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.masking import mask_outputs
 from streamfit.protocol.errors import ConfigError
 
 _KINDS = {None: "sum", "none": "sum", "sum": "sum", "mean_with_sample_weight": "weighted"}
@@ -18,24 +18,26 @@ _KINDS = {None: "sum", "none": "sum", "sum": "sum", "mean_with_sample_weight": "
 class Share(NamedTuple):
     """What a node holds of a minibatch."""
 
-    fraction: Any
-    leads: Any
+    fraction: Tensor
+    leads: Tensor
     """1 on the node that has the first row. It alone adds the weight penalties."""
 
 
 class Loss(NamedTuple):
-    objective: Any
-    mass: Any
+    """What a node differentiates."""
+
+    objective: Tensor
+    mass: Tensor | None
     """If not None, the sum of this over the nodes must divide the summed gradients."""
 
 
-def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: Share | None) -> Loss:
+def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Tensor, share: Share | None) -> Loss:
     """Scores the rows and updates the metrics, as `train_step` does."""
-    predicted = model(x, training=True) if model._call_has_training_arg else model(x)
+    predicted = keras_compat.predict(model, x, training=True)
     mask_outputs(y, predicted)
 
-    def total() -> Any:
-        return model._compute_loss(x=x, y=y, y_pred=predicted, sample_weight=weight, training=True)
+    def total() -> Tensor:
+        return keras_compat.training_loss(model, x, y, predicted, weight)
 
     kind = None if share is None else reduction(model)
     mass = _mass(kind, _scored_outputs(model, predicted), weight) if kind else None
@@ -57,7 +59,7 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Any, share: S
         with _weight_penalties(model, share.leads / share.fraction):
             reported = total()
         loss = Loss(_times(share.fraction, reported), None)
-    model._loss_tracker.update_state(reported, sample_weight=rows)
+    keras_compat.loss_tracker(model).update_state(reported, sample_weight=rows)
     model.compute_metrics(x, y, predicted, sample_weight=weight)
     return loss
 
@@ -72,12 +74,11 @@ def is_summed(model: keras.Model) -> bool:
 
 
 def _reductions(model: keras.Model) -> set[str]:
-    losses = model._compile_loss._flat_losses if model._compile_loss is not None else None
-    return {_KINDS.get(each.loss.reduction, "mean") for each in losses or ()}
+    return {_KINDS.get(each.loss.reduction, "mean") for each in keras_compat.loss_terms(model)}
 
 
 def reduction(model: keras.Model) -> str:
-    """ "mean", "sum" or "weighted". A loss that the model computes itself counts as a mean."""
+    """Returns "mean", "sum" or "weighted". A loss that the model computes itself counts as a mean."""
     kinds = _reductions(model)
     if len(kinds) > 1:
         raise ConfigError(
@@ -96,16 +97,16 @@ def _refuse_activity_penalties(model: keras.Model) -> None:
             )
 
 
-def _scored_outputs(model: keras.Model, predicted: Any) -> list[Any]:
-    paths = [each.path for each in model._compile_loss._flat_losses or ()] if model._compile_loss else []
+def _scored_outputs(model: keras.Model, predicted: Any) -> list[Tensor]:
+    paths = [each.path for each in keras_compat.loss_terms(model)]
     leaves = keras.tree.flatten_with_path(predicted)
     scored = [output for path, output in leaves if any(tuple(path[: len(each)]) == each for each in paths)]
     return scored or [leaves[0][1]]
 
 
-def _mass(kind: str, outputs: list[Any], weight: Any) -> Any:
+def _mass(kind: str, outputs: list[Tensor], weight: Any) -> Tensor | None:
     """The mean's divisor, where it is not the number of rows. One must do for all outputs, so a mask must too."""
-    masks = [mask_of(output) for output in outputs]
+    masks = [keras_compat.mask_of(output) for output in outputs]
     mask = None if any(each is None for each in masks) else masks[0]
     weight = tf.reshape(keras.tree.flatten(weight)[0], [-1]) if kind == "weighted" and weight is not None else None
     if mask is None:
@@ -114,18 +115,15 @@ def _mass(kind: str, outputs: list[Any], weight: Any) -> Any:
     return tf.reduce_sum(counts if weight is None else counts * weight)
 
 
-def _times(factor: Any, value: Any) -> Any:
+def _times(factor: Tensor, value: Tensor) -> Tensor:
     return tf.cast(factor, value.dtype) * value
 
 
-@contextmanager
-def _weight_penalties(model: keras.Model, factor: Any) -> Iterator[None]:
-    """Split among nodes, an embedding's penalty would reach Adam as several slices, each squared apart."""
-    penalties = model._get_regularization_losses
-    vars(model)["_get_regularization_losses"] = lambda: (
-        [] if factor is None else [_times(factor, each) for each in penalties()]
+def _weight_penalties(model: keras.Model, factor: Tensor | None) -> AbstractContextManager[None]:
+    """Scales the weight penalties, or drops them for None.
+
+    Split among nodes, an embedding's penalty would reach Adam as several slices, each squared apart.
+    """
+    return keras_compat.changing_weight_penalties(
+        model, lambda penalties: [] if factor is None else [_times(factor, each) for each in penalties]
     )
-    try:
-        yield
-    finally:
-        del vars(model)["_get_regularization_losses"]

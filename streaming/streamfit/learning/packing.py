@@ -8,22 +8,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.masking import pad_steps, with_mask
 from streamfit.protocol.schema import Packing, Signature, TensorBinding
 
-Columns = Sequence[Any]
+Columns = Sequence[Tensor]
 """A tensor for each of a signature's columns, and then the rows' lengths in each ragged one."""
 
 
-def input_structure(model: keras.Model) -> Any:
-    """The model's `Input`s as it nests them, or None if it declares none."""
-    functional = model._functional if isinstance(model, keras.Sequential) else model
-    return getattr(functional, "_inputs_struct", None)
-
-
-def pack_inputs(model: keras.Model, packing: Packing, tensors: dict[str, Any]) -> Any:
+def pack_inputs(model: keras.Model, packing: Packing, tensors: dict[str, Tensor]) -> Any:
     if packing == "declared":
-        return keras.tree.pack_sequence_as(input_structure(model), list(tensors.values()))
+        return keras.tree.pack_sequence_as(keras_compat.input_structure(model), list(tensors.values()))
     return tensors if packing == "dict" else next(iter(tensors.values()))
 
 
@@ -40,7 +35,7 @@ def blank_rows(signature: Signature, count: int) -> Columns:
     return [tf.zeros([count, *(size or 0 for size in spec.shape[1:])], spec.dtype) for spec in column_specs(signature)]
 
 
-def padded_length(signature: Signature, use: TensorBinding, longest: Any) -> Any:
+def padded_length(signature: Signature, use: TensorBinding, longest: Tensor) -> Tensor | int:
     """The steps that a ragged tensor is padded to, given its longest row's."""
     if use.own_length:
         return tf.maximum(longest, 1)
@@ -53,7 +48,7 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
     """The inputs, labels and sample weights that the columns hold."""
     lengths = dict(zip(signature.ragged, columns[len(signature.columns) :], strict=True))
 
-    def tensor(use: TensorBinding) -> Any:
+    def tensor(use: TensorBinding) -> Tensor:
         column = columns[use.column]
         if use.column in lengths:
             column = pad_steps(column, padded_length(signature, use, tf.reduce_max(lengths[use.column])))
@@ -63,12 +58,12 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
             column = tf.reshape(column, [-1, *use.shape])
         return column if column.dtype.name == use.dtype else tf.cast(column, use.dtype)
 
-    def model_input(use: TensorBinding) -> Any:
+    def model_input(use: TensorBinding) -> Tensor:
         if use.column in lengths and signature.padding == "masked":
             return with_mask(tensor(use), tf.maximum(lengths[use.column], signature.min_length))
         return tensor(use)
 
-    def label(use: TensorBinding) -> Any:
+    def label(use: TensorBinding) -> Tensor:
         is_per_step = use.column in lengths and not use.own_length
         return with_mask(tensor(use), lengths[use.column]) if is_per_step else tensor(use)
 
@@ -79,12 +74,12 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
     )
 
 
-def _pack_labels(signature: Signature, tensors: Mapping[str, Any]) -> Any:
+def _pack_labels(signature: Signature, tensors: Mapping[str, Tensor]) -> Any:
     return keras.tree.map_structure(tensors.get, signature.layout.names)
 
 
-def _pack_weights(signature: Signature, weights: Any) -> Any:
-    """Keras would broadcast a row's weight along the wrong axis of a loss that has a value for each step."""
+def _pack_weights(signature: Signature, weights: Tensor) -> Any:
+    """Shapes the sample weights for each loss. Keras would broadcast them along the wrong axis of a loss by step."""
     ranks = signature.layout.loss_ranks
     shaped = {rank: tf.reshape(weights, [-1, *[1] * (rank - 1)]) for rank in ranks}
     if len(shaped) > 1:

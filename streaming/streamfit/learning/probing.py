@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.masking import pad_steps, with_mask
 from streamfit.learning.packing import pack_inputs
 from streamfit.protocol.schema import Packing
@@ -76,7 +77,9 @@ class Probe:
         padded = inputs | {name: pad_steps(inputs[name], length + _PADDING_TRIED) for name in self._lists}
         if masked:
             padded |= {name: with_mask(padded[name], tf.fill([_ROWS], length)) for name in self._lists}
-        is_coarse = any(layer.compute_dtype in ("float16", "bfloat16") for layer in self._model._flatten_layers())
+        is_coarse = any(
+            layer.compute_dtype in ("float16", "bfloat16") for layer in keras_compat.all_layers(self._model)
+        )
         for weights in self._other_weights():
             alone, together = self._run(inputs, weights), self._run(padded, weights)
             if not alone or not together:
@@ -88,10 +91,10 @@ class Probe:
                     return False
         return True
 
-    def _other_weights(self) -> Iterator[list[tuple[Any, Any]]]:
+    def _other_weights(self) -> Iterator[list[tuple[keras.Variable, Tensor]]]:
         """Values that training may reach. The initial ones can hide the padding: behind a zero, a ReLU or a maximum."""
         random = np.random.default_rng(0)
-        embeddings = [each for each in self._model._flatten_layers() if isinstance(each, keras.layers.Embedding)]
+        embeddings = [each for each in keras_compat.all_layers(self._model) if isinstance(each, keras.layers.Embedding)]
         tables = {id(weight) for layer in embeddings for weight in layer.weights}
         for sign in (1, -1):
             moved = []
@@ -114,20 +117,22 @@ class Probe:
         outputs = self._run(self._inputs(length))
         return bool(outputs) and all(each.size and (each.dtype.kind != "f" or _is_sound(each)) for each in outputs)
 
-    def _run(self, inputs: Mapping[str, Any], weights: list[tuple[Any, Any]] | None = None) -> list[np.ndarray]:
+    def _run(
+        self, inputs: Mapping[str, Tensor], weights: list[tuple[keras.Variable, Tensor]] | None = None
+    ) -> list[np.ndarray]:
         """The flattened outputs, or none if the model fails."""
         model = self._model
         with warnings.catch_warnings(), keras.StatelessScope(weights):
             warnings.simplefilter("ignore")
             try:
                 x = pack_inputs(model, self._packing, dict(inputs))
-                outputs = model(x, training=False) if model._call_has_training_arg else model(x)
+                outputs = keras_compat.predict(model, x, training=False)
                 flat = keras.tree.flatten(outputs)
                 return [(tf.cast(each, tf.float64) if each.dtype.is_floating else each).numpy() for each in flat]
             except Exception:
                 return []
 
-    def _inputs(self, length: int, longer: tuple[str, ...] = (), rows: int = _ROWS) -> dict[str, Any]:
+    def _inputs(self, length: int, longer: tuple[str, ...] = (), rows: int = _ROWS) -> dict[str, Tensor]:
         random = np.random.default_rng(0)
         tensors = {}
         for name, column in self._columns.items():
@@ -140,7 +145,7 @@ class Probe:
         """Values that any model should accept, and that differ from padding."""
         if column.dtype != "string":
             return [1] if column.bounds or not tf.as_dtype(column.dtype).is_floating else [1.0, 1.25, 1.5]
-        lookups = [each for each in self._model._flatten_layers() if isinstance(each, keras.layers.StringLookup)]
+        lookups = [each for each in keras_compat.all_layers(self._model) if isinstance(each, keras.layers.StringLookup)]
         return [str(word) for each in lookups for word in each.get_vocabulary(False)[:2]] or ["a", "b", "c"]
 
 

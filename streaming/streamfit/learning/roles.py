@@ -6,14 +6,14 @@ from collections.abc import Iterator
 
 import keras
 
-from streamfit.learning.packing import input_structure
+from streamfit.learning import keras_compat
 from streamfit.protocol.schema import Signature
 from streamfit.store.fingerprint import INPUTS, LABELS, Fingerprint
 from streamfit_connectors.records.names import sources
 
 
 def column_roles(model: keras.Model, signature: Signature) -> Fingerprint:
-    """Entries of [place, column, *classes]."""
+    """Returns the inputs' and the labels' entries of [place, column, *classes]."""
     names = list(signature.inputs)
     if signature.packing == "declared":
         names = [names[index] for index in _order_of_use(model)]
@@ -32,7 +32,10 @@ def column_roles(model: keras.Model, signature: Signature) -> Fingerprint:
 
 def _order_of_use(model: keras.Model) -> Iterator[int]:
     """The inputs' indexes as the layers take them. That ties them to weights, as the order of listing does not."""
-    indexes = {id(tensor): index for index, tensor in enumerate(keras.tree.flatten(input_structure(model)))}
+    indexes = {
+        id(tensor): index for index, tensor in enumerate(keras.tree.flatten(keras_compat.input_structure(model)))
+    }
+    fed_by = {id(output): call.inputs for call in keras_compat.calls(model) for output in call.outputs}
     waiting, seen = list(reversed(model.outputs)), set()
     while waiting:
         if id(tensor := waiting.pop()) in seen:
@@ -41,5 +44,4 @@ def _order_of_use(model: keras.Model) -> Iterator[int]:
         if id(tensor) in indexes:
             yield indexes[id(tensor)]
         else:
-            operation, node, _ = tensor._keras_history
-            waiting += reversed(operation._inbound_nodes[node].input_tensors)
+            waiting += reversed(fed_by[id(tensor)])

@@ -1,95 +1,103 @@
-"""A model's state as safetensors, and a description that tells whether saved state fits it."""
+"""A model's state as named arrays, and the record that says what they belong to."""
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 
 import keras
 import numpy as np
-import safetensors.numpy
-from keras.src.random.seed_generator import global_seed_generator
+import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.naming import Layout, inner_optimizer, seed_states, type_and_shape, vocabulary_hash
+from streamfit.learning.roles import column_roles
+from streamfit.learning.wiring import has_vocabulary
+from streamfit.protocol.schema import Fields, Signature
+from streamfit.store import fingerprint
 from streamfit.store.deltas import ROWS
+from streamfit.store.manifest import ModelRecord
+from streamfit.store.matching import match
 
 Arrays = Mapping[str, np.ndarray]
-Changes = Mapping[int, tuple[np.ndarray, np.ndarray]]
-"""By a variable's id: the numbers and the values of the only rows to save."""
-_MAPPING_KEYS = ("num_bins", "salt", "bin_boundaries", "num_oov_indices", "mask_token", "mask_value")
 
 
-def seed_states(model: keras.Model) -> list[keras.Variable]:
-    """`weights` leaves these out, and random ops that were given no seed use the global one."""
-    others = {id(variable) for variable in (*model.weights, *model.metrics_variables)}
-    return [*(each for each in model.variables if id(each) not in others), global_seed_generator().state]
+class ModelState:
+    """The weights, optimizer slots and random state of a model whose variables all exist."""
 
+    def __init__(self, model: keras.Model, signature: Signature, fields: Fields) -> None:
+        self._model = model
+        columns = [signature.columns[use.column].name for use in signature.inputs.values()]
+        layout = Layout(model, columns)
+        self.variables = layout.variables
+        self.record = ModelRecord(
+            fields=fields, fingerprint=column_roles(model, signature), layout=tuple(layout.entries)
+        )
 
-def save(model: keras.Model, extra: Arrays, changes: Changes) -> dict[str, bytes]:
-    """The weights are a part of their own, whose hash names the model."""
-    training = (
-        _read("optimizer", model.optimizer.variables, changes) | _read("seed", seed_states(model), {}) | dict(extra)
-    )
-    return {
-        "model": safetensors.numpy.save(_read("weight", model.weights, changes)),
-        "training": safetensors.numpy.save(training),
-    }
+    def freeze(self, rows: Mapping[int, Tensor]) -> dict[str, dict[str, np.ndarray]]:
+        """Returns each part's arrays, which later steps leave alone. `rows` limits some variables, by their ids.
 
+        The weights are a part of their own, whose hash names the model.
+        """
+        parts: dict[str, dict[str, np.ndarray]] = {"model": {}, "training": {}}
+        for entry in (each for each in self.record.layout if each.key in self.variables):
+            variable, part = self.variables[entry.key], parts["model" if entry.role == "weight" else "training"]
+            if id(variable) in rows:
+                part[entry.key + ROWS], value = (
+                    rows[id(variable)].numpy(),
+                    tf.gather(variable.value, rows[id(variable)]),
+                )
+            else:
+                value = variable.value.read_value()  # TensorFlow copies it now, or else before its next change
+            part[entry.key] = np.asarray(
+                memoryview(tf.bitcast(value, tf.uint16) if value.dtype == tf.bfloat16 else value)
+            )
+        return parts
 
-def load(model: keras.Model, parts: Mapping[str, bytes]) -> Arrays:
-    """Returns the training part, for the sake of `save`'s extra arrays."""
-    _assign("weight", model.weights, safetensors.numpy.load(parts["model"]))
-    training = safetensors.numpy.load(parts["training"])
-    _assign("optimizer", model.optimizer.variables, training)
-    _assign("seed", seed_states(model), training)
-    for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.Normalization) and layer.built:
-            layer.finalize_state()  # it computes with copies of its weights
-    return training
-
-
-def fingerprint(model: keras.Model) -> dict[str, list[list[str]]]:
-    """Lists of [name, description]. Only descriptions are compared: Keras numbers the names as it likes."""
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    return {
-        "weights": [_describe(each) for each in model.weights],
-        "optimizer": [["class", type(optimizer).__name__], *map(_describe, model.optimizer.variables)],
-        "random generators": [_describe(each) for each in seed_states(model)],
-        "vocabularies": [[each.name, text] for each in model._flatten_layers() if (text := _mapping(each))],
-    }
-
-
-def _describe(variable: keras.Variable) -> list[str]:
-    return [variable.path, f"{variable.dtype}{list(variable.shape)}"]
-
-
-def _mapping(layer: Any) -> str | None:
-    """What decides which row of an embedding a value gets. No variable holds it."""
-    if not isinstance(layer, keras.layers.Hashing | keras.layers.Discretization) and not hasattr(
-        layer, "get_vocabulary"
-    ):
-        return None
-    words = [str(word) for word in layer.get_vocabulary()] if hasattr(layer, "get_vocabulary") else []
-    config = layer.get_config()
-    content = repr((words, [config.get(key) for key in _MAPPING_KEYS]))
-    size = f" of {len(words)} entries" if words else ""
-    return f"{type(layer).__name__}{size} with hash {hashlib.sha256(content.encode()).hexdigest()[:12]}"
-
-
-def _read(kind: str, variables: Sequence[keras.Variable], changes: Changes) -> dict[str, np.ndarray]:
-    """Keyed by position, since paths need not be unique."""
-    arrays = {}
-    for index, variable in enumerate(variables):
-        key = f"{kind}/{index:05}"
-        if id(variable) in changes:
-            arrays[key + ROWS], arrays[key] = changes[id(variable)]
+    def load(self, saved: ModelRecord, arrays: Arrays) -> bool:
+        """Assigns every variable, or raises ConfigError. Returns whether all were saved under their present keys."""
+        if saved.layout:
+            keys = match(saved, self.record)
+            sources = [(keys[key], variable) for key, variable in self.variables.items()]
         else:
-            array = np.asarray(variable.value.numpy())
-            arrays[key] = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-    return arrays
+            sources = self._by_position(saved)
+        for key, variable in sources:
+            variable.value.assign(arrays[key].view(variable.value.dtype.as_numpy_dtype))
+        for layer in keras_compat.all_layers(self._model):
+            if isinstance(layer, keras.layers.Normalization) and layer.built:
+                layer.finalize_state()  # it computes with copies of its weights
+        return all(self.variables.get(key) is variable for key, variable in sources)
+
+    def _by_position(self, saved: ModelRecord) -> list[tuple[str, keras.Variable]]:
+        """For formats 1 and 2, which number the variables in Keras's order and list them in the fingerprint."""
+        model = self._model
+        groups = {"weight": model.weights, "optimizer": model.optimizer.variables, "seed": seed_states(model)}
+        weights, slots, seeds = ([[each.path, type_and_shape(each)] for each in group] for group in groups.values())
+        layers = keras_compat.all_layers(model)
+        built = {
+            "weights": weights,
+            "optimizer": [["class", type(inner_optimizer(model.optimizer)).__name__], *slots],
+            "random generators": seeds,
+            "vocabularies": [[each.name, vocabulary_hash(each)] for each in layers if has_vocabulary(each)],
+        }
+        fingerprint.refuse_changes(list(_changes_by_position(saved.fingerprint, built)))
+        fingerprint.require_same_columns(saved.fingerprint, self.record.fingerprint, saved.fields)
+        named = {id(weight) for each in layers[1:] if keras_compat.is_named(each) for weight in each.weights}
+        paths = [path for path, _ in saved.fingerprint.get("weights", [])]
+        fingerprint.refuse_changes(
+            [
+                f"{weight.path} has taken the place of {path}, and this older checkpoint goes by places"
+                for path, weight in zip(paths, model.weights, strict=False)
+                if id(weight) in named and weight.path != path and weight.path in paths
+            ]
+        )
+        return [(f"{kind}/{index:05}", each) for kind, group in groups.items() for index, each in enumerate(group)]
 
 
-def _assign(kind: str, variables: Sequence[keras.Variable], arrays: Arrays) -> None:
-    for index, variable in enumerate(variables):
-        array = arrays[f"{kind}/{index:05}"]
-        variable.value.assign(array.view(variable.value.dtype.as_numpy_dtype))
+def _changes_by_position(saved: fingerprint.Fingerprint, built: fingerprint.Fingerprint) -> Iterator[str]:
+    """Compares descriptions and not names, which Keras numbers as it likes. An early checkpoint lacks some groups."""
+    for group in (group for group in built if group in saved):
+        for old, new in zip_longest(saved[group], built[group], fillvalue=list[str]()):
+            if old[1:] != new[1:]:
+                was, now = (entry[1] if entry else "absent" for entry in (old, new))
+                yield f"{group}, {(new or old)[0]}: was {was}, is now {now}"

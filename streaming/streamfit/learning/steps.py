@@ -8,17 +8,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.collectives import Group
-from streamfit.learning.guard import Snapshot, all_finite, either, is_float, sums_finite, written_by
-from streamfit.learning.objective import Share, forward, has_own_step
+from streamfit.learning.guard import SavedValues, all_finite, either, is_float, sums_finite, written_by
+from streamfit.learning.naming import seed_states
+from streamfit.learning.objective import Loss, Share, forward, has_own_step
 from streamfit.learning.packing import Columns, model_data
-from streamfit.learning.state import seed_states
 from streamfit.learning.tables import SparseEmbedding
 from streamfit.protocol.schema import Signature
 
 
 class Steps:
-    """Each kind of step returns whether it was applied. They are traced, never run eagerly."""
+    """The kinds of step. Each returns whether it was applied. They are traced, never run eagerly."""
 
     def __init__(
         self, model: keras.Model, signature: Signature, group: Group, sample: Columns, tables: Sequence[SparseEmbedding]
@@ -37,23 +38,23 @@ class Steps:
         self._sparse: dict[int, bool] = {}
         self._divided = False
 
-    def local_step(self, columns: Columns, check_every_step: bool) -> Any:
+    def local_step(self, columns: Columns, check_every_step: bool) -> Tensor:
         if self._own:
             return self._undone_unless_finite(lambda: self._keras_step(self._model.train_step, columns))
         if check_every_step:
             return self._undone_unless_finite(lambda: self.local_step(columns, check_every_step=False))
-        before = Snapshot(self._scratch)
+        before = SavedValues(self._scratch)
         gradients, finite, _ = self._gradients(columns, None)
         either(finite, lambda: self._apply(gradients), before.restore)
         return finite
 
     def allreduce_step(
         self, columns: Columns, share: Share, check_every_step: bool, speed_up: Callable[..., Any]
-    ) -> Any:
-        """`speed_up` wraps the part that needs no other node."""
+    ) -> Tensor:
+        """Steps with the gradients of all nodes. `speed_up` wraps the part that needs no other node."""
         if check_every_step:
             return self._undone_unless_finite(lambda: self.allreduce_step(columns, share, False, speed_up))
-        before = Snapshot(self._scratch)
+        before = SavedValues(self._scratch)
         pieces, finite, mass = tf.cond(
             share.fraction > 0, lambda: speed_up(self._contribution)(columns, share), self._no_contribution
         )
@@ -61,28 +62,31 @@ class Steps:
         either(finite, lambda: self._apply(gradients), before.restore)
         return finite
 
-    def score_only(self, columns: Columns) -> Any:
-        """As `evaluate` would. A minibatch whose loss is not finite is left out of the scores."""
-        before = Snapshot(self._model.metrics_variables)
+    def score_only(self, columns: Columns) -> Tensor:
+        """Scores as `evaluate` would. A minibatch whose loss is not finite is left out of the scores."""
+        before = SavedValues(self._model.metrics_variables)
         finite = self._keras_step(self._model.test_step, columns)
         either(finite, lambda: None, before.restore)
         return finite
 
-    def score_in_training_mode(self, columns: Columns) -> Any:
+    def score_in_training_mode(self, columns: Columns) -> Tensor:
         """Scores as a step would, so a minibatch that the guard is going to drop is left out here too."""
         if self._own:
             return self.score_only(columns)
-        state, scores = Snapshot([*self.statistics, *seed_states(self._model)]), Snapshot(self._model.metrics_variables)
+        state, scores = (
+            SavedValues([*self.statistics, *seed_states(self._model)]),
+            SavedValues(self._model.metrics_variables),
+        )
         finite = sums_finite([self._score(columns).objective, *(each.value for each in self.statistics)])
         state.restore()
         either(finite, lambda: None, scores.restore)
         return finite
 
-    def _score(self, columns: Columns, share: Share | None = None) -> Any:
+    def _score(self, columns: Columns, share: Share | None = None) -> Loss:
         data = model_data(self._model, self._signature, columns)
         return forward(self._model, *data, tf.shape(columns[0])[0], share)
 
-    def _gradients(self, columns: Columns, share: Share | None) -> tuple[dict[int, Any], Any, Any]:
+    def _gradients(self, columns: Columns, share: Share | None) -> tuple[dict[int, Tensor], Tensor, Tensor]:
         optimizer = self._model.optimizer
         with tf.GradientTape() as tape:
             loss = self._score(columns, share)
@@ -95,7 +99,7 @@ class Steps:
             checked += [getattr(gradient, "values", gradient) for gradient in gradients.values()]
         return gradients, sums_finite(checked), loss.mass
 
-    def _apply(self, gradients: dict[int, Any]) -> None:
+    def _apply(self, gradients: dict[int, Tensor]) -> None:
         if not gradients:
             raise ValueError("The loss depends on none of the model's trainable weights.")
         rest = []
@@ -107,9 +111,9 @@ class Steps:
         if rest:
             self._model.optimizer.apply_gradients(rest)
         else:
-            self._model.optimizer._iterations.assign_add(1)
+            keras_compat.count_step(self._model.optimizer)
 
-    def _contribution(self, columns: Columns, share: Share) -> tuple[dict[int, Any], Any, Any]:
+    def _contribution(self, columns: Columns, share: Share) -> tuple[dict[int, Tensor], Tensor, Tensor]:
         gradients, finite, mass = self._gradients(columns, share)
         self._sparse = {index: isinstance(each, tf.IndexedSlices) for index, each in gradients.items()}
         self._divided = mass is not None
@@ -119,7 +123,7 @@ class Steps:
         }
         return pieces, finite, tf.constant(0.0) if mass is None else mass
 
-    def _no_contribution(self) -> tuple[dict[int, Any], Any, Any]:
+    def _no_contribution(self) -> tuple[dict[int, Tensor], Tensor, Tensor]:
         """Traced after `_contribution`, which notes the form of the gradients."""
         pieces = {}
         for index, sparse in self._sparse.items():
@@ -128,7 +132,7 @@ class Steps:
             pieces[index] = empty if sparse else tf.zeros(shape, dtype)
         return pieces, tf.constant(True), tf.constant(0.0)
 
-    def _exchange(self, pieces: dict[int, Any], finite: Any, mass: Any) -> tuple[dict[int, Any], Any]:
+    def _exchange(self, pieces: dict[int, Tensor], finite: Tensor, mass: Tensor) -> tuple[dict[int, Tensor], Tensor]:
         """One all-reduce carries the dense gradients, the guard's flag and the lengths of the sparse ones."""
         group = self._group
         dense, sparse = {}, {}
@@ -150,9 +154,9 @@ class Steps:
             gradients = {index: _divide(gradient, mass) for index, gradient in gradients.items()}
         return gradients, tf.equal(failures, 0)
 
-    def _keras_step(self, step: Callable[[Any], Any], columns: Columns) -> Any:
+    def _keras_step(self, step: Callable[[Any], Any], columns: Columns) -> Tensor:
         data = model_data(self._model, self._signature, columns)
-        tracker = self._model._loss_tracker
+        tracker = keras_compat.loss_tracker(self._model)
         counted = tracker.count.value.read_value()
         logs = step(keras.utils.pack_x_y_sample_weight(*data))
         if not isinstance(logs, dict) or "loss" not in logs:
@@ -161,16 +165,16 @@ class Steps:
         tracker.update_state(logs["loss"], sample_weight=rows)
         return all_finite([tf.convert_to_tensor(logs["loss"])])
 
-    def _undone_unless_finite(self, step: Callable[[], Any]) -> Any:
-        """Costs a copy of all state, so it is kept for steps that cannot be judged before they apply."""
-        before = Snapshot([*self._learned, *self._scratch])
+    def _undone_unless_finite(self, step: Callable[[], Tensor]) -> Tensor:
+        """Makes a step that cannot be judged before it applies, and undoes a bad one. That copies all state."""
+        before = SavedValues([*self._learned, *self._scratch])
         applied = step()
         finite = applied & all_finite(each.value for each in (*self._learned, *self.statistics) if is_float(each))
         either(finite, lambda: None, before.restore)
         return finite
 
 
-def _divide(gradient: Any, mass: Any) -> Any:
+def _divide(gradient: Tensor, mass: Tensor) -> Tensor:
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(_divide(gradient.values, mass), gradient.indices, gradient.dense_shape)
     return tf.math.divide_no_nan(gradient, tf.cast(mass, gradient.dtype))

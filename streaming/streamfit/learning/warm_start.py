@@ -14,37 +14,34 @@ from typing import Any
 
 import h5py
 import keras
-from keras.src.saving import saving_lib
 
+from streamfit.learning import keras_compat
 from streamfit.protocol.errors import ConfigError
+from streamfit.store.fingerprint import indented
 
-_SHOWN = 5
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _BUCKET_KEYS = {"Hashing": ("num_bins", "salt", "mask_value"), "Discretization": ("bin_boundaries",)}
 
 
-def load_weights(model: keras.Model, content: bytes, folder: Path) -> None:
-    """The optimizer starts afresh, whatever the file holds."""
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        given, built = Path(scratch, "given.keras"), Path(scratch, "built.weights.h5")
-        given.write_bytes(content)
+def load_weights(model: keras.Model, given: Path) -> None:
+    """Loads the file's weights if they fit. The optimizer starts afresh, whatever the file holds."""
+    with tempfile.TemporaryDirectory(dir=given.parent) as scratch:
+        built = Path(scratch, "built.weights.h5")
         try:
             with zipfile.ZipFile(given) as archive, archive.open("model.weights.h5") as weights:
                 shapes = _shapes(weights)
                 mappings = list(_other_mappings(archive, model))
         except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
             raise ConfigError(f"The `warm_start` file is not a whole Keras 3 model file: {error}") from None
-        saving_lib.save_weights_only(model, built, objects_to_skip=[model.optimizer])
+        keras_compat.save_weights(model, built)
         # Keras alone would pass over layers that only the file has.
         if lines := [*_other_shapes(shapes, _shapes(built)), *mappings]:
-            more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
-            listed = "".join(f"\n  {line}" for line in (*lines[:_SHOWN], *more))
-            raise ConfigError(f"The `warm_start` file does not fit the builder's model:{listed}")
-        saving_lib.load_weights_only(model, given, objects_to_skip=[model.optimizer])
+            raise ConfigError(f"The `warm_start` file does not fit the builder's model:{indented(lines)}")
+        keras_compat.load_weights(model, given)
 
 
 def _shapes(file: Any) -> dict[str, list[int]]:
-    """By Keras's own paths, which follow the model's structure rather than its layers' names."""
+    """The weights' shapes by Keras's own paths, which follow the model's structure rather than its layers' names."""
     shapes = {}
 
     def note(path: str, item: Any) -> None:
@@ -67,8 +64,8 @@ def _other_shapes(given: dict[str, list[int]], built: dict[str, list[int]]) -> I
 
 
 def _other_mappings(archive: zipfile.ZipFile, model: keras.Model) -> Iterator[str]:
-    """With another vocabulary of the same size, every embedding would go to the wrong word."""
-    layers = list(model._flatten_layers())
+    """Describes the vocabularies and buckets that differ. With those, embeddings would go to the wrong values."""
+    layers = keras_compat.all_layers(model)
     vocabularies = [
         [str(word) for word in layer.get_vocabulary(include_special_tokens=special)]
         for layer in layers

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
+
+from streamfit.learning import Tensor
 
 _MOVING = {"Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice", "ConcatV2", "Pack"}
 _KEEPING_PRECISION = {"Mul", "RealDiv", "Neg", "Maximum", "Minimum", "Log", "Log1p", "Sqrt"}
 _LARGEST_OFFSET = 2**16
 
 
-def only_becomes_float(tensor: Any, dtype: tf.DType) -> bool:
+def only_becomes_float(tensor: Tensor, dtype: tf.DType) -> bool:
     """Whether the model uses the tensor, and would get the same from its values rounded to that float type."""
     return _endings(tensor, dtype) == {True}
 
 
-def only_becomes_integer(tensor: Any) -> bool:
+def only_becomes_integer(tensor: Tensor) -> bool:
     """Whether the model uses a tensor of floats, and first casts it to integers wherever it does."""
     users = [op for op in tensor.consumers() if op.type != "Shape"]
     return bool(users) and all(
@@ -28,7 +28,7 @@ def only_becomes_integer(tensor: Any) -> bool:
     )
 
 
-def _endings(tensor: Any, dtype: tf.DType) -> set[bool]:
+def _endings(tensor: Tensor, dtype: tf.DType) -> set[bool]:
     """For each use of the values, whether it rounds them to `dtype` before anything that needs all their digits."""
     endings: set[bool] = set()
     for op in tensor.consumers():
@@ -42,8 +42,8 @@ def _endings(tensor: Any, dtype: tf.DType) -> set[bool]:
     return endings
 
 
-def _keeps_precision(op: Any) -> bool:
-    """The difference of two large numbers, such as times in seconds, lies in the digits that a float lacks."""
+def _keeps_precision(op: tf.Operation) -> bool:
+    """Whether rounding the operands is harmless. The difference of two large numbers lies in the digits it drops."""
     if op.type not in ("AddV2", "Sub"):
         return op.type in _KEEPING_PRECISION
     constants = [value for value in map(tf.get_static_value, op.inputs) if value is not None]

@@ -132,12 +132,6 @@ class RunCommand(Request[CommandStatus], deadline=3):
     command: Command[Any]
 
 
-class PutBlob(Upload, deadline=Timeout.STALL):
-    """Leaves a command's large argument on a node."""
-
-    name: str
-
-
 class TakeBlob(Download, deadline=Timeout.STALL):
     """Removes a command's large result from a node. It is answered even while a later command runs."""
 

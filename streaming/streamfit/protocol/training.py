@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from streamfit.protocol.messages import Command, Request, Timeout
-from streamfit.protocol.schema import Fields, Signature
+from streamfit.protocol.messages import Command, Download, Request, Timeout, Upload
 from streamfit.protocol.splits import Key, SplitReport
 
 
@@ -15,37 +14,43 @@ class FindFreePort(Command[int], deadline=Timeout.START):
     """Asks for a port at which the node can meet the others."""
 
 
-@dataclass(frozen=True)
-class BoundModel:
-    """How a node's model is fed, and what it consists of."""
+class WriteFile(Upload, deadline=Timeout.STALL):
+    """Starts or continues a file on a node, for a later command to read."""
 
-    signature: Signature
-    fingerprint: dict[str, list[list[str]]]
+    name: str
+    appends: bool
 
 
-class Bind(Command[BoundModel], deadline=Timeout.START):
-    """Fits the model to the source's columns, and creates all its variables."""
-
-    fields: Fields
+class DeleteFiles(Request[None], deadline=Timeout.STALL):
+    """Deletes all that `WriteFile` has written."""
 
 
 class WarmStart(Command[None], deadline=Timeout.STALL):
-    """Loads the weights of the Keras file in a blob."""
+    """Loads the weights of a Keras file that the node was sent."""
 
-    blob: str
+    file: str
 
 
-class Save(Command[list[str]], deadline=Timeout.STALL):
-    """Copies the state into blobs, each named `prefix` and a part's name. The reply lists the parts."""
+class TakeSnapshot(Command[dict[str, int]], deadline=Timeout.STALL):
+    """Freezes a copy of the state in place of any earlier one, perhaps as that delta. The reply is each part's size."""
 
-    prefix: str
+    snapshot_id: str
     delta: int | None = None
 
 
-class Load(Command[None], deadline=Timeout.STALL):
-    """Replaces the state with the parts in these blobs."""
+class ReadSnapshot(Download, deadline=Timeout.STALL):
+    """Asks for some bytes of a part, as it is to be stored. It is answered even while a command runs."""
 
-    parts: Sequence[str]
+    snapshot_id: str
+    part: str
+    start: int
+    size: int
+
+
+class ReleaseSnapshot(Request[None], deadline=10):
+    """Frees a snapshot's memory."""
+
+    snapshot_id: str
 
 
 class OpenAttempt(Command[None], deadline=Timeout.STALL):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,30 +20,35 @@ from streamfit.config.settings import Settings
 from streamfit.protocol.disks import DRIVER_SCRATCH
 from streamfit.protocol.errors import CheckpointError, ClusterError, ConfigError, ModelError
 from streamfit.serving.versions import card_of
-from streamfit.store.manifest import Manifest
+from streamfit.store.manifest import Manifest, ModelRecord
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.contract import Folder
 
 
 def export_model(store: Store, builder: Code, settings: Settings, folder: Folder, name: str) -> int:
-    """Returns the commit that was exported. A reader of `name` never sees half a model."""
-    head, parts = store.latest()
-    if not head.model:
-        raise ConfigError(f"Nothing has been trained under {store.root.uri} yet, so there is no model to export.")
-    if not name.endswith(".keras") and folder.info(name) is not None and _holds_anything(folder, name):
-        raise ConfigError(f"{folder.uri}/{name} exists. A SavedModel needs a new directory; a .keras file is replaced.")
-    with exported(head, parts, builder, settings, card_of(head), as_keras=name.endswith(".keras")) as out:
-        try:
-            folder.upload(out, name)
-        except OSError as error:
-            raise CheckpointError(f"The model could not be written to {folder.uri}/{name}: {error}") from None
-    return head.sequence
+    """Exports the head to `name`, whose readers never see half a model. Returns the commit's number."""
+
+    def export(head: Manifest) -> None:
+        if not head.model:
+            raise ConfigError(f"Nothing has been trained under {store.root.uri} yet, so there is no model to export.")
+        as_keras = name.endswith(".keras")
+        if not as_keras and folder.info(name) is not None and _holds_anything(folder, name):
+            raise ConfigError(
+                f"{folder.uri}/{name} exists. A SavedModel needs a new directory; a .keras file is replaced."
+            )
+        with exported(head.model, store.parts(head), builder, settings, card_of(head), as_keras=as_keras) as out:
+            try:
+                folder.upload(out, name)
+            except OSError as error:
+                raise CheckpointError(f"The model could not be written to {folder.uri}/{name}: {error}") from None
+
+    return store.latest(export).sequence
 
 
 @contextmanager
 def exported(
-    head: Manifest,
-    parts: Mapping[str, bytes],
+    model: ModelRecord | None,
+    parts: Mapping[str, Iterable[bytes]],
     builder: Code,
     settings: Settings,
     card: Mapping[str, Any],
@@ -51,20 +56,25 @@ def exported(
     as_keras: bool = False,
     halt: Halt | None = None,
 ) -> Iterator[Path]:
-    """The commit's model on the local disk, for as long as the block lasts."""
-    assert head.model is not None
+    """Yields the exported model on the local disk, for as long as the block lasts."""
+    assert model is not None
     with DRIVER_SCRATCH.writing(tempfile.gettempdir()):
         folder = tempfile.TemporaryDirectory(prefix="streamfit-export-")
     with folder as scratch:
         out = Path(scratch, "model.keras" if as_keras else "model")
-        request = {"builder": builder, "settings": settings.model, "parts": parts, "out": out, "card": card}
-        request |= {"fields": head.model.fields, "fingerprint": head.model.fingerprint}
+        files = {name: Path(scratch, f"{name}.safetensors") for name in parts}
+        for name, pieces in parts.items():
+            for piece in pieces:  # outside the block, so that an error in reading is not blamed on this disk
+                with DRIVER_SCRATCH.writing(tempfile.gettempdir()), files[name].open("ab") as file:
+                    file.write(piece)
+        request = (builder, settings.model, model, files, out, card)
         try:
             with DRIVER_SCRATCH.writing(tempfile.gettempdir()):
                 Path(scratch, "request").write_bytes(pickle.dumps(request))
                 _run(Path(scratch), settings.cluster.stall_timeout, halt or Halt())
         except ModelError:
-            DRIVER_SCRATCH.require_room(Path(tempfile.gettempdir()), len(parts["model"]))  # or the disk was the cause
+            # A full disk may have been the cause.
+            DRIVER_SCRATCH.require_room(Path(tempfile.gettempdir()), files["model"].stat().st_size)
             raise
         yield out
 
@@ -77,7 +87,7 @@ def _holds_anything(folder: Folder, name: str) -> bool:
 
 
 def _run(scratch: Path, timeout: float, halt: Halt) -> None:
-    """The process clears `scratch` away if its stdin closes, as it does when the driver is killed."""
+    """Runs the export process. That clears `scratch` away if its stdin closes, as when the driver is killed."""
     environment = os.environ | {
         "CUDA_VISIBLE_DEVICES": "",
         "KERAS_BACKEND": "tensorflow",

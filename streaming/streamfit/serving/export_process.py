@@ -17,23 +17,22 @@ import keras
 
 from streamfit.config.code import Code
 from streamfit.config.settings import ModelSettings
-from streamfit.learning import state
 from streamfit.learning.binding import bind
 from streamfit.learning.models import build_model, create_variables
-from streamfit.learning.roles import column_roles
+from streamfit.learning.state import ModelState
 from streamfit.protocol.errors import StreamfitError
-from streamfit.protocol.schema import Fields, from_fields
+from streamfit.protocol.schema import from_fields
 from streamfit.serving.saved_model import write_saved_model
 from streamfit.serving.versions import CARD
-from streamfit.store.fingerprint import require_same_model
+from streamfit.store.manifest import ModelRecord
+from streamfit.store.tensor_files import StoredTensors
 
 
 def export(
     builder: Code,
     settings: ModelSettings,
-    fields: Fields,
-    fingerprint: Any,
-    parts: dict[str, bytes],
+    saved: ModelRecord,
+    files: dict[str, Path],
     out: Path,
     card: dict[str, Any],
 ) -> None:
@@ -42,10 +41,9 @@ def export(
     def build() -> keras.Model:
         return build_model(function, settings.seed)
 
-    model, signature = bind(build(), build, from_fields(fields), settings)
+    model, signature = bind(build(), build, from_fields(saved.fields), settings)
     create_variables(model, signature)
-    require_same_model(fingerprint, state.fingerprint(model) | column_roles(model, signature), fields)
-    state.load(model, parts)
+    ModelState(model, signature, saved.fields).load(saved, StoredTensors(files))
     model.optimizer.finalize_variable_values(model.trainable_weights)  # with use_ema, as `fit` ends
     if out.suffix == ".keras":
         model.save(out)
@@ -65,7 +63,7 @@ if __name__ == "__main__":
     tempfile.tempdir = sys.argv[1]
     threading.Thread(target=_end_with_parent, args=(Path(sys.argv[1]),), daemon=True).start()
     try:
-        export(**pickle.loads(Path(sys.argv[1], "request").read_bytes()))
+        export(*pickle.loads(Path(sys.argv[1], "request").read_bytes()))
     except StreamfitError as error:
         Path(sys.argv[1], "refusal").write_text(str(error))
         sys.exit(error.exit_status)

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.learning import keras_compat
 from streamfit.learning.masking import pad_steps
 from streamfit.learning.packing import pack_inputs, padded_length
 from streamfit.protocol.schema import FLOAT_ENDPOINT, Serving, Signature
@@ -35,7 +36,7 @@ def write_saved_model(model: keras.Model, signature: Signature, out: Path) -> Se
                 steps = tf.shape(given[name])[1]
                 tensors[name] = pad_steps(given[name], tf.maximum(steps, padded_length(signature, use, steps)))
         x = pack_inputs(model, signature.packing, tensors)
-        outputs = model(x, training=False) if model._call_has_training_arg else model(x)
+        outputs = keras_compat.predict(model, x, training=False)
         flat = keras.tree.flatten(outputs)
         for index, follows in enumerate(signature.followed):
             if follows:

@@ -20,38 +20,38 @@ log = logging.getLogger("streamfit")
 _WRITTEN = re.compile(r"(?P<sequence>[0-9]{12})-(?P<epoch>[0-9]+)-.*")
 
 
-def written_up_to(epoch: FencingToken, root: Folder, folder: str) -> dict[str, int]:
+def written_up_to(token: FencingToken, root: Folder, folder: str) -> dict[str, int]:
     """The files of this epoch and of older ones, oldest first, each with the sequence that it was written for."""
     matches = filter(None, map(_WRITTEN.fullmatch, root.names(folder)))
-    return {f"{folder}/{each[0]}": int(each["sequence"]) for each in matches if int(each["epoch"]) <= epoch.number}
+    return {f"{folder}/{each[0]}": int(each["sequence"]) for each in matches if int(each["epoch"]) <= token.number}
 
 
 class Cleaner:
-    """Remembers what the root holds, so that a commit's cost does not depend on it. It never fails a commit."""
+    """Deletes old and unused files, and never fails a commit. It remembers the root's files rather than list them."""
 
-    def __init__(self, store: Store, settings: CheckpointSettings, epoch: FencingToken) -> None:
+    def __init__(self, store: Store, settings: CheckpointSettings, token: FencingToken) -> None:
         self._store = store
         self._root = store.root
         self._settings = settings
-        self._epoch = epoch
+        self._token = token
         self._kept = store.history()
         self._rejects: deque[str] = deque()
         self._swept = False
 
     def sweep(self, head: Manifest) -> None:
-        """Comes before a commit, which may need the room, and not at the start of a run, which may yet be refused."""
+        """Deletes what failed commits left. It runs before a commit, as a run that is starting may yet be refused."""
         if self._swept:
             return
         with self._best_effort():
-            self._epoch.require_newest()
+            self._token.require_newest()
             named = {each.sequence: each.rejects for each in self._kept}
             for sequence in self._store.sequences():
                 if sequence < head.sequence and sequence not in named:
                     log.warning("Commit %d cannot be read, and is deleted. Later ones do not need it.", sequence)
                     self._root.delete(commit_name(sequence))
-            self._delete_unused(written_up_to(self._epoch, self._root, "parts"))
+            self._delete_unused(written_up_to(self._token, self._root, "parts"))
             self._rejects.clear()
-            for file, sequence in written_up_to(self._epoch, self._root, "rejects").items():
+            for file, sequence in written_up_to(self._token, self._root, "rejects").items():
                 if sequence > head.sequence or named.get(sequence, file) != file:
                     self._root.delete(file)
                 else:
@@ -69,7 +69,7 @@ class Cleaner:
                 self._root.delete(commit_name(each.sequence))
                 self._kept.remove(each)
             if unused := _files(dropped) - _files(self._kept):
-                self._epoch.require_newest()  # a newer writer may have rolled back to one of those commits
+                self._token.require_newest()  # a newer writer may have rolled back to one of those commits
                 self._delete_unused(unused)
             while len(self._rejects) > self._settings.keep_rejects:
                 self._root.delete(self._rejects.popleft())

@@ -6,7 +6,7 @@ numbers are in the tensor of the same name with "@rows" after it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ MOST_BYTES_PER_FULL = 2
 
 
 def next_delta(parts: Mapping[str, Part]) -> int | None:
-    """Its number, or None if a full checkpoint is due."""
+    """Returns the number of the delta that may follow these parts, or None if a full checkpoint is due."""
     full = sum(part.size for name, part in parts.items() if name in KINDS)
     count = len(parts) // len(KINDS) - 1
     is_short = sum(part.size for part in parts.values()) - full < MOST_BYTES_PER_FULL * full
@@ -32,18 +32,5 @@ def delta_name(kind: str, number: int) -> str:
 
 
 def chain(parts: Mapping[str, object], kind: str) -> list[str]:
-    """The full part's name, and then its deltas' in their order."""
+    """Returns the full part's name, and then its deltas' in their order."""
     return sorted(name for name in parts if name.partition("-")[0] == kind)
-
-
-def applied(full: bytes, deltas: Iterable[bytes]) -> bytes:
-    import safetensors.numpy
-
-    tensors = safetensors.numpy.load(full)
-    for delta in map(safetensors.numpy.load, deltas):
-        for name, values in delta.items():
-            if name + ROWS in delta:
-                tensors[name][delta[name + ROWS]] = values
-        # A delta names every tensor, so one that it lacks, as of a metric that was dropped, is gone.
-        tensors = {name: tensors[name] if name + ROWS in delta else delta[name] for name in delta if ROWS not in name}
-    return safetensors.numpy.save(tensors)

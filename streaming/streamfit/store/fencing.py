@@ -1,4 +1,4 @@
-"""Epochs number the writers of a root. Only the holder of the newest may commit."""
+"""Fencing tokens. Each has a number, its epoch, and only the holder of the newest may commit."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ def epoch_name(epoch: int) -> str:
 
 
 def newest_epoch(root: Folder) -> int:
-    """0 if no writer has opened the root."""
+    """Returns the newest token's number, or 0 if no writer has opened the root."""
     return _newest(root.names("epochs"))
 
 
 class FencingToken:
-    """Making one claims it."""
+    """The right to commit. Creating it fences off every earlier driver."""
 
     def __init__(self, root: Folder) -> None:
         self._root = root

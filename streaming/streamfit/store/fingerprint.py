@@ -1,53 +1,56 @@
-"""Compares the model that the builder makes now with the one that was saved."""
+"""Compares the columns that the builder's model reads with those that the saved model read."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from itertools import zip_longest
 
 from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.records.names import fold, listing
 
 Fingerprint = dict[str, list[list[str]]]
-"""Groups of [name, description]. Only the saved groups are compared, so an older checkpoint may lack some."""
+"""The groups `INPUTS` and `LABELS`, of [place, column, *classes]. Formats 1 and 2 also list their tensors in it."""
 INPUTS, LABELS = "inputs", "labels"
-"""Groups whose entries are [place, column, *classes] instead."""
 _SHOWN = 5
 
 
-def differences(saved: Fingerprint, built: Fingerprint) -> str:
-    """An indented line for each, or nothing."""
-    return _indented([*_tensor_changes(saved, built), *_column_changes(saved, built, ())])
-
-
-def require_same_model(saved: Fingerprint, built: Fingerprint, first_columns: Collection[str] = ()) -> None:
-    """Refuses a model to which the saved weights would mean something else.
-
-    `first_columns` are those that the source had at first. Any other name is taken for a column's new one.
-    """
-    if listed := _indented(list(_tensor_changes(saved, built))):
+def refuse_changes(changes: list[str]) -> None:
+    """Raises ConfigError with these differences between the builder's model and the saved one, if there are any."""
+    if changes:
         raise ConfigError(
-            f"The builder's model differs from the one in the checkpoint:{listed}\n"
+            f"The builder's model differs from the one in the checkpoint:{indented(changes)}\n"
             "Undo the change, or train the new model under a new checkpoint path."
         )
-    if listed := _indented(list(_column_changes(saved, built, first_columns))):
+
+
+def require_same_columns(
+    saved: Fingerprint, built: Fingerprint, first_columns: Collection[str], in_any_order: bool = False
+) -> None:
+    """Refuses columns to which the saved weights would mean something else.
+
+    `first_columns` are those that the source had at first. Any other name is taken for a column's new one.
+    `in_any_order` is for inputs that are known to reach the same weights as before.
+    """
+    places = {column: place for place, column, *_ in saved.get(INPUTS, [])}
+    if in_any_order and places.keys() == {column for _, column, *_ in built[INPUTS]}:
+        built = built | {INPUTS: [[places[column], column, *classes] for _, column, *classes in built[INPUTS]]}
+    if changes := list(_column_changes(saved, built, first_columns)):
         raise ConfigError(
-            f"The columns of `inputs` or `label`, or their `classes`, differ from those in the checkpoint:{listed}\n"
+            "The columns of `inputs` or `label`, or their `classes`, differ from those in the checkpoint:"
+            f"{indented(changes)}\n"
             "Undo the change, or train under a new checkpoint path, where `warm_start` can bring the weights."
         )
 
 
-def _indented(lines: list[str]) -> str:
+def renamed_inputs(saved: Fingerprint, built: Fingerprint) -> dict[str, str]:
+    """The old name of each input column that has a new one in the same place."""
+    old, new = ([column for _, column, *_ in each.get(INPUTS, [])] for each in (saved, built))
+    return {now: was for was, now in zip(old, new, strict=False) if was not in new and now not in old}
+
+
+def indented(lines: list[str]) -> str:
+    """The first few lines, as a list within a message."""
     more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
     return "".join(f"\n  {line}" for line in (*lines[:_SHOWN], *more))
-
-
-def _tensor_changes(saved: Fingerprint, built: Fingerprint) -> Iterator[str]:
-    for group in (group for group in saved if group not in (INPUTS, LABELS)):
-        for old, new in zip_longest(saved[group], built.get(group, []), fillvalue=list[str]()):
-            if old[1:] != new[1:]:
-                was, now = (entry[1] if entry else "absent" for entry in (old, new))
-                yield f"{group}, {(new or old)[0]}: was {was}, is now {now}"
 
 
 def _column_changes(saved: Fingerprint, built: Fingerprint, first_columns: Collection[str]) -> Iterator[str]:

@@ -11,9 +11,17 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import Position
 from streamfit.store.deltas import chain
+from streamfit.store.layout import Entry
 
-FORMAT_VERSION = 2
-"""The newest that can be read. A commit has version 2 only if it has deltas, which version 1 would pass over."""
+FORMAT_VERSION = 3
+"""The version of every new commit, and the newest that can be read."""
+SOURCE, CHAMPION = "source", "champion"
+"""The names under which a job's one position and its one model are stored."""
+MODEL_KEYS = (
+    *("steps", "recent_skips", "model", "parts"),
+    *("scores", "recent_scores", "overall_scores", "metric_names", "loss_level", "baseline"),
+)
+"""The attributes of a manifest that go back with the model in a rollback."""
 PATIENCE_STEPS = 1000
 """A new model starts far worse than the baseline, and gets this long to catch up."""
 
@@ -52,6 +60,9 @@ class ModelRecord(_Record):
     fields: dict[str, str]
     """The columns that the model was first offered, after any transform."""
     fingerprint: dict[str, list[list[str]]]
+    """Which column has which place, and the order of its classes."""
+    layout: tuple[Entry, ...] = ()
+    """What each tensor belongs to. It is empty if the parts were written in format 1 or 2, by position."""
     xla: bool | None = None
 
 
@@ -98,6 +109,8 @@ class RejectWindow(_Record):
 
 
 class RecentRejects(_Record):
+    """What the reject limit knows of recent input."""
+
     records: RejectWindow = RejectWindow()
     files: RejectWindow = RejectWindow()
     """Here a file counts as rejected if not even its records could be told apart."""
@@ -129,7 +142,9 @@ class RolledBack(_Record):
 
 
 class Manifest(_Record):
-    format_version: int = 1
+    """One commit: the position in the stream, the totals, and the model with the files of its tensors."""
+
+    format_version: int = FORMAT_VERSION
     sequence: int = 0
     parent: int | None = None
     kind: Literal["batch", "rollback", "adoption"] = "batch"
@@ -169,12 +184,17 @@ class Manifest(_Record):
 
     @property
     def weights_sha256(self) -> str | None:
-        """With deltas it is the hash of their hashes, as nothing may read the whole table at each commit."""
+        """The hash of the weights' file. With deltas it is the hash of their hashes, so no table need be read."""
         hashes = [self.parts[name].sha256 for name in chain(self.parts, "model")]
         return hashlib.sha256("".join(hashes).encode()).hexdigest() if len(hashes) > 1 else next(iter(hashes), None)
 
     def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode() + b"\n"
+        """The stored form, which keys the position by its source and the model's state by the model's name."""
+        record: dict[str, Any] = self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
+        state = {key: record.pop(key) for key in (*MODEL_KEYS, "held_batches", "drift")}
+        state |= state.pop("model") or {}
+        record |= {"positions": {SOURCE: record.pop("position")}, "models": {CHAMPION: state}}
+        return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
     def from_bytes(cls, data: bytes, place: str) -> Manifest:
@@ -185,7 +205,7 @@ class Manifest(_Record):
                     f"{place} has checkpoint format version {version}, and this streamfit reads up to "
                     f"{FORMAT_VERSION}. Upgrade streamfit."
                 )
-            return cls.model_validate(record)
+            return cls.model_validate(_flattened(record, place) if version >= 3 else record)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedCommit(f"{place} is damaged ({_reason(error)}).") from None
 
@@ -208,10 +228,22 @@ class Manifest(_Record):
         }
 
 
+def _flattened(record: dict[str, Any], place: str) -> dict[str, Any]:
+    positions, models = record["positions"], record["models"]
+    if others := sorted({*positions} - {SOURCE} | {*models} - {CHAMPION}):  # the next commit would drop them
+        raise ConfigError(
+            f"{place} has more sources or models than this streamfit can train: {others}. Upgrade streamfit."
+        )
+    state = models[CHAMPION]
+    return {**record, **state, "position": positions[SOURCE], "model": state if "fields" in state else None}
+
+
 def _reason(error: Exception) -> str:
     if isinstance(error, ValidationError):
         finding = error.errors()[0]
         return f"{'.'.join(map(str, finding['loc']))}: {finding['msg']}"
+    if isinstance(error, KeyError) and error.args != ("format_version",):
+        return f"it has no {error}"
     return f"it is not JSON: {error}" if isinstance(error, ValueError) else "it has no format version"
 
 

@@ -1,13 +1,13 @@
-"""Reads a checkpoint root. It takes no epoch, so it is safe beside a running service."""
+"""Reads a checkpoint root. It claims no fencing token, so it is safe beside a running service."""
 
 from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Callable, Iterator
 
 from streamfit.protocol.errors import ConfigError
-from streamfit.store import deltas
-from streamfit.store.manifest import NOTHING, DamagedCommit, Manifest
+from streamfit.store.manifest import NOTHING, DamagedCommit, Manifest, Part
 from streamfit_connectors.filesystems.contract import Folder
 
 _COMMIT = re.compile(r"([0-9]{12})\.json")
@@ -19,6 +19,8 @@ def commit_name(sequence: int) -> str:
 
 
 class Store:
+    """The commits under a checkpoint root."""
+
     def __init__(self, root: Folder) -> None:
         self.root = root
 
@@ -60,34 +62,40 @@ class Store:
                 continue
         return manifests
 
-    def parts(self, manifest: Manifest) -> dict[str, bytes]:
-        """The model and training parts, with any deltas applied. Nothing is used that does not match its hash."""
-        whole = {}
-        for kind in deltas.KINDS if manifest.parts else ():
-            full, *later = deltas.chain(manifest.parts, kind)
-            whole[kind] = self._part(manifest, full)
-            if later:
-                whole[kind] = deltas.applied(whole[kind], (self._part(manifest, name) for name in later))
-        return whole
+    def parts(self, manifest: Manifest) -> dict[str, Iterator[bytes]]:
+        """Each part in bounded pieces. None may be used before its end, where a wrong hash raises DamagedCommit."""
+        return {name: self._pieces(manifest, part) for name, part in manifest.parts.items()}
 
-    def _part(self, manifest: Manifest, name: str) -> bytes:
-        part = manifest.parts[name]
-        place = f"{self.root.uri}/{part.file}, a part of commit {manifest.sequence},"
-        try:
-            data = self.root.read(part.file)
-        except FileNotFoundError:
-            raise DamagedCommit(f"{place} is missing.") from None
-        if hashlib.sha256(data).hexdigest() != part.sha256:
-            raise DamagedCommit(f"{place} {'is cut short' if len(data) < part.size else 'has been altered'}.")
-        return data
+    def verify(self, manifest: Manifest) -> None:
+        """Raises DamagedCommit unless every part matches its hash."""
+        for pieces in self.parts(manifest).values():
+            for _ in pieces:
+                pass
 
-    def latest(self) -> tuple[Manifest, dict[str, bytes]]:
-        """The head with its parts, even if a writer is replacing them."""
-        head = self.head()
+    def latest(self, read: Callable[[Manifest], object] | None = None) -> Manifest:
+        """Returns the head once its parts are verified, or `read`. It follows a writer that replaces them meanwhile."""
+        read, head = read or self.verify, self.head()
         for _ in range(_READ_TRIES):
             try:
-                return head, self.parts(head)
-            except DamagedCommit:
+                read(head)
+                return head
+            except (DamagedCommit, FileNotFoundError):
                 if head == (head := self.head()):
                     raise
-        return head, self.parts(head)
+        read(head)
+        return head
+
+    def _pieces(self, manifest: Manifest, part: Part) -> Iterator[bytes]:
+        place = f"{self.root.uri}/{part.file}, a part of commit {manifest.sequence},"
+        digest, size = hashlib.sha256(), 0
+        try:
+            for piece in self.root.pieces(part.file):
+                digest.update(piece)
+                size += len(piece)
+                yield piece
+        except FileNotFoundError:
+            if manifest.sequence not in self.sequences():
+                raise FileNotFoundError(f"{place} was cleared away with its commit before it had been read.") from None
+            raise DamagedCommit(f"{place} is missing.") from None
+        if digest.hexdigest() != part.sha256:
+            raise DamagedCommit(f"{place} {'is cut short' if size < part.size else 'has been altered'}.")

@@ -9,12 +9,10 @@ from streamfit.config.settings import CheckpointSettings
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import Position
 from streamfit.store import signals
-from streamfit.store.manifest import DamagedCommit, Manifest, RolledBack, Rows
+from streamfit.store.fingerprint import INPUTS, LABELS
+from streamfit.store.manifest import MODEL_KEYS, DamagedCommit, Manifest, RolledBack, Rows
 from streamfit.store.reader import Store
 from streamfit.store.writer import Writer
-
-_SCORE_KEYS = ("scores", "recent_scores", "overall_scores", "metric_names", "loss_level", "baseline")
-_MODEL_KEYS = ("steps", "recent_skips", "model", "parts", *_SCORE_KEYS)
 
 
 def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Manifest:
@@ -24,7 +22,7 @@ def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Mani
     with _writing(store, settings) as writer:
         head, target = writer.head, _sound(store, sequence)
         undone = head.rows.trained - target.rows.trained
-        update = {key: getattr(target, key) for key in _MODEL_KEYS}
+        update = {key: getattr(target, key) for key in MODEL_KEYS}
         update |= {
             "kind": "rollback",
             "rows": head.rows + Rows(trained=-undone, skipped=undone),
@@ -36,8 +34,8 @@ def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Mani
             "last_rollback": head.sequence + 1,
         }
         if head.model and target.model:  # an older commit may not record which column has which place
-            fingerprint = head.model.fingerprint | target.model.fingerprint
-            update["model"] = target.model.model_copy(update={"fingerprint": fingerprint})
+            columns = {group: each for group, each in head.model.fingerprint.items() if group in (INPUTS, LABELS)}
+            update["model"] = target.model.model_copy(update={"fingerprint": columns | target.model.fingerprint})
         return writer.commit(head.model_copy(update=update))
 
 
@@ -92,14 +90,15 @@ def _sound(store: Store, sequence: int) -> Manifest:
     if sequence not in kept:
         raise ConfigError(f"Commit {sequence} is not kept. These are: {', '.join(map(str, kept)) or 'none'}.")
     manifest = store.manifest(sequence)
-    if not store.parts(manifest):
+    store.verify(manifest)
+    if not manifest.parts:
         raise ConfigError(f"Commit {sequence} is from before the first step, so it holds no model.")
     return manifest
 
 
 @contextmanager
 def _writing(store: Store, settings: CheckpointSettings) -> Iterator[Writer]:
-    """Takes an epoch, so a service that is still running stops committing and exits."""
+    """Claims a fencing token, so a service that is still running stops committing and exits."""
     writer = Writer(store, settings)
     try:
         yield writer

@@ -14,7 +14,7 @@ _ADDRESS = "metrics-address"
 
 
 def unended_epoch(store: Store) -> int | None:
-    """Of a run that is going on, or that crashed."""
+    """Returns the epoch of a run that is going on, or that crashed."""
     newest = newest_epoch(store.root)
     return newest if newest and not has_ended(store, newest) else None
 
@@ -38,7 +38,7 @@ def stop_is_requested(store: Store, epoch: int) -> bool:
 
 
 def announce_address(store: Store, epoch: int, address: str) -> None:
-    """Of the metrics. In cluster mode nothing else knows the driver's host."""
+    """Records where the metrics are served. In cluster mode nothing else knows the driver's host."""
     with DRIVER_SCRATCH.writing(tempfile.gettempdir()), tempfile.TemporaryDirectory(prefix="streamfit-") as scratch:
         (copy := Path(scratch, f"{_ADDRESS}-{epoch}")).write_text(address, "utf-8")
         with CHECKPOINT.writing(store.root.uri):

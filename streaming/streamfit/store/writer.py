@@ -6,23 +6,38 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from streamfit.config.settings import CheckpointSettings
 from streamfit.protocol.disks import CHECKPOINT, PROBE_BYTES
 from streamfit.protocol.errors import Superseded
 from streamfit.store.cleaning import Cleaner, written_up_to
-from streamfit.store.deltas import KINDS
 from streamfit.store.fencing import FencingToken
-from streamfit.store.manifest import Manifest, Part
+from streamfit.store.manifest import Manifest, ModelRecord, Part
 from streamfit.store.reader import Store, commit_name
+from streamfit_connectors.filesystems.contract import as_pieces
+
+Parts = Mapping[str, bytes | Iterable[bytes]]
+"""The content of new parts by name, whole or in pieces."""
+
+
+class Snapshot(Protocol):
+    """A frozen copy of the model's state, which a commit reads from wherever it lies."""
+
+    model: ModelRecord
+
+    def contents(self) -> Parts:
+        """The parts from their start. Reading them raises ClusterError if the copy is lost."""
+
+    def release(self, commit: Manifest) -> None:
+        """Frees the copy, now that it is durable. It must not raise."""
 
 
 class Writer:
-    """Every file but a commit has its writer's epoch in its name, and no name is used twice."""
+    """Makes commits. Every file but a commit has its writer's epoch in its name, and no name is used twice."""
 
     def __init__(self, store: Store, settings: CheckpointSettings) -> None:
         self.store = store
@@ -46,18 +61,27 @@ class Writer:
         self._head_is_known = True
 
     def commit(
-        self, manifest: Manifest, parts: Mapping[str, bytes] | None = None, rejects: Sequence[Any] = ()
+        self, manifest: Manifest, state: Snapshot | Parts | None = None, rejects: Sequence[Any] = ()
     ) -> Manifest:
-        """Makes `manifest` the head's successor. Unless `parts` are a full checkpoint, it keeps those that it names."""
+        """Makes `manifest` the head's successor. Unless `state` is a full checkpoint, it keeps the parts that it names.
+
+        After a failure and `reload`, it may be called again with the same snapshot.
+        """
+        if state is None or isinstance(state, Mapping):
+            return self._commit(manifest, state or {}, rejects)
+        manifest = self._commit(manifest.model_copy(update={"model": state.model}), state.contents(), rejects)
+        state.release(manifest)
+        return manifest
+
+    def _commit(self, manifest: Manifest, parts: Parts, rejects: Sequence[Any]) -> Manifest:
         if not self._head_is_known:
             raise RuntimeError("The last commit's outcome is unknown until the writer is reloaded.")
         self._cleaner.sweep(self.head)
         self._head_is_known = False
         sequence = self.head.sequence + 1
         stem = f"{sequence:012}-{self.epoch}-{uuid.uuid4().hex[:8]}"
-        named = ({} if "model" in (parts or ()) else manifest.parts) | self._write_parts(stem, parts or {})
+        named = ({} if "model" in parts else manifest.parts) | self._write_parts(stem, parts)
         update = {
-            "format_version": 2 if len(named) > len(KINDS) else 1,
             "sequence": sequence,
             "parent": self.head.sequence or None,
             "epoch": self.epoch,
@@ -97,19 +121,26 @@ class Writer:
             with suppress(OSError):  # or the next reload does
                 self._root.delete(probe)
 
-    def _create(self, name: str, data: bytes) -> None:
+    def _create(self, name: str, data: bytes | Iterable[bytes]) -> None:
         with CHECKPOINT.writing(self._root.uri):
             self._root.create(name, data)
 
-    def _write_parts(self, stem: str, parts: Mapping[str, bytes]) -> dict[str, Part]:
-        written = {}
-        with ThreadPoolExecutor(1) as beside:  # hashing takes about as long as writing
-            digests = {name: beside.submit(hashlib.sha256, data) for name, data in parts.items()}
-            for name, data in parts.items():
-                file = f"parts/{stem}-{name}.safetensors"
-                self._create(file, data)
-                written[name] = Part(file=file, size=len(data), sha256=digests[name].result().hexdigest())
-        return written
+    def _write_parts(self, stem: str, parts: Parts) -> dict[str, Part]:
+        return {name: self._write_part(f"parts/{stem}-{name}.safetensors", content) for name, content in parts.items()}
+
+    def _write_part(self, file: str, content: bytes | Iterable[bytes]) -> Part:
+        digest, sizes = hashlib.sha256(), []
+
+        def hashed() -> Iterator[bytes]:
+            with ThreadPoolExecutor(1) as beside:  # hashing takes about as long as writing
+                for piece in as_pieces(content):
+                    hashing = beside.submit(digest.update, piece)
+                    yield piece
+                    hashing.result()
+                    sizes.append(len(piece))
+
+        self._create(file, hashed())
+        return Part(file=file, size=sum(sizes), sha256=digest.hexdigest())
 
     def _write_rejects(self, stem: str, rejects: Sequence[Any]) -> str:
         file = f"rejects/{stem}.jsonl"

@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from streamfit.learning import state
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model, refuse_own_step
-from streamfit.learning.roles import column_roles
 from streamfit.learning.warm_start import load_weights
-from streamfit.protocol.schema import LabelLayout
-from streamfit.protocol.training import BoundModel
-from streamfit.worker.training import Training
-from streamfit_connectors.records.contract import Column
+from streamfit.protocol.schema import Fields, LabelLayout, from_fields
+from streamfit.worker.training import BoundModel, Training
 
 if TYPE_CHECKING:
     from streamfit.worker.server import Runner
@@ -57,15 +54,14 @@ class KerasTraining(Training):
         self._model = self._new_model()
         refuse_own_step(self._model, self._group.size, job.settings.cluster.sync_every)
 
-    def bind(self, columns: list[Column]) -> tuple[Learner, BoundModel]:
+    def bind(self, fields: Fields) -> tuple[Learner, BoundModel]:
         settings = self.job.settings
-        self._model, signature = bind(self._model, self._new_model, columns, settings.model)
-        learner = Learner(self._model, signature, settings.model, self._group, settings.cluster.sync_every)
-        fingerprint = state.fingerprint(self._model) | column_roles(self._model, signature)
-        return learner, BoundModel(replace(signature, layout=LabelLayout()), fingerprint)
+        self._model, signature = bind(self._model, self._new_model, from_fields(fields), settings.model)
+        learner = Learner(self._model, signature, fields, settings.model, self._group, settings.cluster.sync_every)
+        return learner, BoundModel(replace(signature, layout=LabelLayout()), learner.record)
 
-    def warm_start(self, keras_file: bytes) -> None:
-        load_weights(self._model, keras_file, self.runner.folder)
+    def warm_start(self, keras_file: Path) -> None:
+        load_weights(self._model, keras_file)
 
     def _new_model(self) -> Any:
         return build_model(self._builder, self.job.settings.model.seed)

@@ -22,7 +22,7 @@ from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_po
 from streamfit.cluster.transport import Handlers, Server
 from streamfit.protocol.disks import EXECUTOR_SCRATCH
 from streamfit.protocol.errors import ClusterError, ModelError, StorageError, StreamfitError
-from streamfit.protocol.messages import Command, CommandStatus, Failure, Pieces, PutBlob, RunCommand, TakeBlob
+from streamfit.protocol.messages import Command, CommandStatus, Failure, RunCommand, TakeBlob
 
 POLL_SECONDS = 0.5
 _COMMANDS_REMEMBERED = 64
@@ -47,10 +47,9 @@ class Runner:
         self.folder = folder
         self.config = NodeConfig.read(folder)
         self.blobs: dict[str, bytes] = {}
-        """Large arguments and results, which travel apart from their command."""
+        """Large results, which travel apart from their command."""
         self.handlers: Handlers = {
             RunCommand: self._run_command,
-            PutBlob: self._put_blob,
             TakeBlob: lambda request: [self.blobs.pop(request.name)],
         }
         """Requests that are answered on other threads, even during a command. A program adds its own."""
@@ -86,9 +85,6 @@ class Runner:
             return status.result(POLL_SECONDS)
         except TimeoutError:
             return CommandStatus(False, self._program.progress() if self._program else 0)
-
-    def _put_blob(self, request: PutBlob, pieces: Pieces) -> None:
-        self.blobs[request.name] = b"".join(pieces)
 
     def _classified(self, error: BaseException) -> StreamfitError:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # as in writing shipped code

@@ -5,7 +5,8 @@ from __future__ import annotations
 import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
@@ -16,11 +17,12 @@ from streamfit.config.settings import Settings
 from streamfit.protocol import training as messages
 from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.schedule import Schedule
-from streamfit.protocol.schema import from_fields
-from streamfit.protocol.training import BoundModel, TrainingReport
+from streamfit.protocol.schema import Fields, Signature
+from streamfit.protocol.training import TrainingReport
+from streamfit.store.manifest import ModelRecord
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.rows import RowQueue
-from streamfit_connectors.records.contract import Column
+from streamfit.worker.snapshots import ReceivedFiles, Snapshots
 
 if TYPE_CHECKING:
     from streamfit.worker.server import Runner
@@ -38,13 +40,34 @@ class Start(Command[None], deadline=Timeout.START):
     settings: Settings
 
 
+@dataclass(frozen=True)
+class BoundModel:
+    """How a node's model is fed, and what it consists of."""
+
+    signature: Signature
+    record: ModelRecord
+
+
+class Bind(Command[BoundModel], deadline=Timeout.START):
+    """Fits the model to the source's columns, and creates all its variables."""
+
+    fields: Fields
+
+
+class Load(Command[None], deadline=Timeout.STALL):
+    """Replaces the state with that in the files of these parts, or refuses a model that `saved` does not fit."""
+
+    saved: ModelRecord
+    parts: Sequence[str]
+
+
 class Learner(Protocol):
     """The arithmetic of one node. `learning.learner.Learner` describes each method."""
 
     @property
     def progress(self) -> int: ...
-    def save(self, delta: int | None) -> dict[str, bytes]: ...
-    def load(self, parts: Mapping[str, bytes]) -> None: ...
+    def freeze(self, delta: int | None) -> dict[str, dict[str, np.ndarray]]: ...
+    def load(self, saved: ModelRecord, arrays: Mapping[str, np.ndarray]) -> None: ...
     def begin(self, xla: bool, check_every_step: bool) -> None: ...
     def begin_scoring(self, in_training_mode: bool, /) -> None: ...
     def run(self, columns: Sequence[np.ndarray], step_plan: np.ndarray, first_step: int, /) -> None: ...
@@ -59,14 +82,16 @@ class Training(ABC):
         self.runner = runner
         self._learner: Learner | None = None
         self._buffer = RowBuffer(runner.folder)
-        runner.handlers.update(self._buffer.handlers())
+        self._snapshots = Snapshots()
+        self._files = ReceivedFiles(runner.folder)
+        runner.handlers.update(self._buffer.handlers() | self._snapshots.handlers() | self._files.handlers())
         self.commands: Handlers = {
             messages.FindFreePort: self._find_free_port,
             Start: self._start,
-            messages.Bind: self._bind,
-            messages.WarmStart: lambda command: self.warm_start(runner.blobs.pop(command.blob)),
-            messages.Save: self._save,
-            messages.Load: self._load,
+            Bind: self._bind,
+            messages.WarmStart: lambda command: self.warm_start(self._files.folder / command.file),
+            messages.TakeSnapshot: self._take_snapshot,
+            Load: lambda command: self.learner.load(command.saved, self._files.tensors(command.parts)),
             messages.OpenAttempt: self._open_attempt,
             messages.Begin: self._begin,
             messages.BeginScoring: self._begin_scoring,
@@ -79,11 +104,11 @@ class Training(ABC):
         """Joins the other nodes, and builds the model of `self.job`."""
 
     @abstractmethod
-    def bind(self, columns: list[Column]) -> tuple[Learner, BoundModel]:
+    def bind(self, fields: Fields) -> tuple[Learner, BoundModel]:
         """Fits the model to the source's columns, and creates all its variables."""
 
     @abstractmethod
-    def warm_start(self, keras_file: bytes) -> None:
+    def warm_start(self, keras_file: Path) -> None:
         """Loads that file's weights into the model."""
 
     @property
@@ -102,19 +127,15 @@ class Training(ABC):
         self.job = command
         self.build()
 
-    def _bind(self, command: messages.Bind) -> BoundModel:
+    def _bind(self, command: Bind) -> BoundModel:
         self._learner = None
-        self._learner, bound = self.bind(from_fields(command.fields))
+        self._learner, bound = self.bind(command.fields)
         self._columns = bound.signature.columns
         return bound
 
-    def _save(self, command: messages.Save) -> list[str]:
-        parts = self.learner.save(command.delta)
-        self.runner.blobs.update({command.prefix + name: data for name, data in parts.items()})
-        return list(parts)
-
-    def _load(self, command: messages.Load) -> None:
-        self.learner.load({name: self.runner.blobs.pop(name) for name in command.parts})
+    def _take_snapshot(self, command: messages.TakeSnapshot) -> dict[str, int]:
+        self._snapshots.clear()  # first, so that there are never two copies
+        return self._snapshots.hold(command.snapshot_id, self.learner.freeze(command.delta))
 
     def _open_attempt(self, command: messages.OpenAttempt) -> None:
         self._buffer.open(command.attempt_id, self.job.settings.cluster.staging_memory)

@@ -8,7 +8,7 @@ from streamfit.store.manifest import Rows
 from streamfit.store.reader import Store
 from streamfit.store.writer import Writer
 
-OPERATIONS = ("names", "walk", "info", "read", "create", "publish", "delete")
+OPERATIONS = ("names", "walk", "info", "read", "pieces", "create", "publish", "delete")
 
 
 def settings(**keys):
@@ -36,11 +36,19 @@ def train(writer, mark=b"x", rows=10, rejects=()):
 def _model(writer):
     """As on the nodes, it is read from the store only if it is not the one in hand."""
     parts, model = getattr(writer, "held", ({}, b""))
-    return model if parts == writer.head.parts else writer.store.parts(writer.head)["model"]
+    return model if parts == writer.head.parts else b"".join(writer.store.parts(writer.head)["model"])
+
+
+def latest(store):
+    """The head and the content of its parts."""
+    parts = {}
+    return store.latest(
+        lambda head: parts.update({name: b"".join(each) for name, each in store.parts(head).items()})
+    ), parts
 
 
 def model_at(root):
-    return Store(root).latest()[1].get("model", b"")
+    return latest(Store(root))[1].get("model", b"")
 
 
 def assert_tidy(root):
@@ -48,7 +56,7 @@ def assert_tidy(root):
     store = Store(root)
     commits = [store.manifest(sequence) for sequence in store.sequences()]
     for commit in commits:
-        store.parts(commit)
+        store.verify(commit)
     named = {part.file for commit in commits for part in commit.parts.values()}
     assert {f"parts/{name}" for name in root.names("parts")} == named
 

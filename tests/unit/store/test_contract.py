@@ -8,7 +8,7 @@ from streamfit.protocol.errors import ConfigError, Superseded
 from streamfit.store import repairs, signals
 from streamfit.store.manifest import NOTHING, DamagedCommit, Rows
 from streamfit.store.reader import Store
-from tests.unit.store.support import Watched, assert_tidy, fail, model_at, settings, train, writer_of
+from tests.unit.store.support import Watched, assert_tidy, fail, latest, model_at, settings, train, writer_of
 
 STEPS = {
     "first-part": ("before", "create", "parts/"),
@@ -28,15 +28,15 @@ def step_in(root, step, action):
 class TestStore:
     def test_a_commit_is_read_back_whole_by_a_reader_that_writes_nothing(self, root):
         reader = Store(watched := Watched(root))
-        assert reader.latest() == (NOTHING, {})
+        assert latest(reader) == (NOTHING, {})
         model = bytes(range(256)) * 200
 
         commit = train(writer_of(root), model, rejects=[{"record": "é\n"}])
 
-        assert reader.latest() == (commit, {"model": model, "training": b"slots"})
+        assert latest(reader) == (commit, {"model": model, "training": b"slots"})
         assert (commit.sequence, commit.parent, commit.epoch) == (1, None, 1)
         assert json.loads(root.read(commit.rejects)) == {"record": "é\n"}
-        assert set(watched.counts()) == {"names", "read"}
+        assert set(watched.counts()) == {"names", "read", "pieces"}
 
     def test_a_failure_at_any_step_leaves_the_last_commit_and_the_retry_leaves_no_litter(self, root):
         writer = writer_of(watched := Watched(root))

@@ -8,10 +8,9 @@ import pytest
 
 from streamfit.protocol.errors import ConfigError, Superseded
 from streamfit.store import repairs, signals
-from streamfit.store.manifest import DamagedCommit
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.local import LocalFolder
-from tests.unit.store.support import Watched, assert_tidy, model_at, settings, train, writer_of
+from tests.unit.store.support import Watched, assert_tidy, latest, model_at, settings, train, writer_of
 
 
 class Killed(BaseException):
@@ -48,7 +47,7 @@ def test_wherever_a_writer_is_overtaken_the_model_holds_just_the_acknowledged_ba
 
     for folder, watched in interruptions(root, overtake):
         acknowledged = []
-        with suppress(Superseded, DamagedCommit):  # the second, if the head's parts go before they are read
+        with suppress(Superseded, FileNotFoundError):  # the second, if the head's parts go before they are read
             open_and_train(watched, acknowledged)
 
         train(writer_of(folder, keep=2), b"z")
@@ -122,9 +121,9 @@ def test_a_signal_left_in_a_deleted_root_does_not_reach_the_next_run(root):
 def test_a_reader_gets_a_whole_commit_while_the_writer_clears_away_the_one_that_it_began_with(root):
     writer = writer_of(root, keep=2)
     train(writer)
-    for prefix in ("commits/", "parts/"):
-        (watched := Watched(root)).before("read", prefix, lambda: [train(writer) for _ in range(3)])
+    for operation, prefix in (("read", "commits/"), ("pieces", "parts/")):
+        (watched := Watched(root)).before(operation, prefix, lambda: [train(writer) for _ in range(3)])
 
-        head, parts = Store(watched).latest()
+        head, parts = latest(Store(watched))
 
         assert (head, parts["model"]) == (writer.head, b"x" * head.batches)

@@ -2,7 +2,6 @@ import pytest
 
 from streamfit.protocol.errors import ConfigError, Superseded
 from streamfit.store import repairs, signals
-from streamfit.store.fingerprint import require_same_model
 from streamfit.store.manifest import DamagedCommit, Rows
 from streamfit.store.reader import Store, commit_name
 from tests.unit.store.support import Watched, model_at, settings, train, writer_of
@@ -95,14 +94,3 @@ def test_the_way_on_from_a_damaged_head_manifest_works(root, writer):
     repairs.adopt(writer.store, settings())
 
     assert model_at(root) == b"ab"
-
-
-def test_a_changed_model_is_refused_by_what_differs_and_a_renamed_one_is_not():
-    saved = {"weights": [["dense/kernel", "float32[3, 8]"]], "vocabularies": []}
-    require_same_model(saved, saved | {"weights": [["dense_7/kernel", "float32[3, 8]"]]})
-
-    with pytest.raises(ConfigError) as caught:
-        require_same_model(saved, {"weights": [["dense/kernel", "float32[3, 9]"]], "vocabularies": [["w", "4 words"]]})
-
-    assert "weights, dense/kernel: was float32[3, 8], is now float32[3, 9]" in str(caught.value)
-    assert "vocabularies, w: was absent, is now 4 words" in str(caught.value)

@@ -51,7 +51,7 @@ def test_after_a_rollback_the_restored_state_outlives_the_undone_ones(root):
     for mark in (b"d", b"e"):
         train(writer, mark)
 
-    assert [store.parts(commit)["model"] for commit in store.history()] == [b"a", b"a", b"ad", b"ade"]
+    assert [b"".join(store.parts(commit)["model"]) for commit in store.history()] == [b"a", b"a", b"ad", b"ade"]
     assert_tidy(root)
 
 

@@ -25,7 +25,7 @@ from streamfit.serving.versions import card_of
 from streamfit.sources.batch import Batch
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.files.directory import files_at, is_finished, open_directory
-from streamfit.store.manifest import Manifest
+from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
 
@@ -81,7 +81,7 @@ class Checks:
     def _checkpoint(self) -> str:
         self._store = Store(open_folder(self._settings.checkpoint.path, self._context))
         require_writable(self._store.root, "checkpoint")
-        self._head, self._parts = self._store.latest()
+        self._head = self._store.latest()
         state = f"commit {self._head.sequence} is whole" if self._head.sequence else "it has no commit yet"
         fencing = "" if self._store.root.renames_atomically else ". It has no atomic rename, so never run two drivers"
         return f"{self._store.root.uri} can be written, and {state}{fencing}"
@@ -128,7 +128,8 @@ class Checks:
     def _model(self) -> str:
         builder = self._job.code(self._job.builder, "model.builder")
         self._workers = Workers(self._context, builder, self._settings, self._store, self._halt)
-        self._workers.restore(self._head, self._parts)
+        self._workers.require_warm_start(self._head)
+        self._head = self._store.latest(self._workers.restore)
         return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
 
     def _source(self) -> Finding:
@@ -170,10 +171,10 @@ class Checks:
                 workers.initialize_model({})  # enough for a model that declares its inputs
             except (ConfigError, InputError, ModelError):
                 return Finding("it was not tried, as no record shows the model's inputs yet", is_warning=True)
-        head = self._head.model_copy(update={"model": workers.model})
+        snapshot = workers.snapshot(NOTHING)
         builder = self._job.code(self._job.builder, "model.builder")
         try:
-            with exported(head, workers.save(), builder, self._settings, card_of(head)):
+            with exported(snapshot.model, snapshot.contents(), builder, self._settings, card_of(self._head)):
                 return Finding("the model can be written as a SavedModel")
         except (ConfigError, ModelError) as error:
             if self._settings.publish:
