@@ -11,7 +11,7 @@ from tests.campaigns.chaos.faults import Fault
 @pytest.mark.timeout(900)
 def test_faults_between_kafka_and_hdfs_change_neither_a_tally_nor_a_bit(spark, standalone, hdfs, kafka, tmp_path):
     faults = [
-        Fault("kill", "driver", "committed"),
+        Fault("kill", "driver-and-spark-checkpoint", "commit"),
         Fault("kill", "executor", "train"),
         Fault("kill", "namenode", "commit"),
     ]

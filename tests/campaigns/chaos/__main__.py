@@ -21,11 +21,6 @@ def parse_options():
     parser.add_argument("--faults", type=int, default=50, help="for each source")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--source", choices=("files", "kafka"), action="append")
-    parser.add_argument(
-        "--without-skip",
-        action="store_true",
-        help="remove the skip of a replayed batch and kill the driver just after a commit, which must fail",
-    )
     return parser.parse_args()
 
 
@@ -52,9 +47,7 @@ def main():
         for source in options.source or ("files", "kafka"):
             random = Random(f"{options.seed} {source}")
             faults = draw(random, options.faults, source)
-            if options.without_skip:
-                faults = [Fault("kill", "driver", "committed")] * min(options.faults, 2)
-            hits += run_campaign(spark, servers, folder / source, source, faults, random, options.without_skip)
+            hits += run_campaign(spark, servers, folder / source, source, faults, random)
     report(hits)
     shutil.rmtree(folder)
 

@@ -10,7 +10,7 @@ from streamfit_connectors.filesystems.locations import open_folder
 from tests.campaigns.chaos.faults import Fault, inflict
 from tests.campaigns.chaos.streams import ROWS, Drops, Topic
 from tests.campaigns.chaos.subject import Subject, make_job
-from tests.integration.harness import tallies
+from tests.integration.harness import tallies, weights
 from tests.services import Hdfs, Kafka, Standalone
 
 
@@ -21,13 +21,13 @@ class Servers:
     kafka: Kafka
 
 
-def run_campaign(spark, servers, folder, source, faults, random, without_skip=False):
+def run_campaign(spark, servers, folder, source, faults, random):
     """Returns the faults with the phases that they hit. `spark` only reads HDFS."""
     stream = Topic(servers.kafka) if source == "kafka" else Drops(folder / "drops")
     disturbed, undisturbed = (f"{servers.hdfs.uri}/{uuid.uuid4().hex}" for _ in range(2))
     hits = []
     with make_job(folder / "disturbed", servers.standalone, stream, disturbed) as job:
-        subject = Subject(job, servers.standalone, stream, without_skip)
+        subject = Subject(job, servers.standalone, stream, open_folder(disturbed, spark.sparkContext))
         subject.start()
         subject.train_a_batch()
         for number, fault in enumerate(faults, 1):
@@ -39,8 +39,6 @@ def run_campaign(spark, servers, folder, source, faults, random, without_skip=Fa
             print(f"{source} {number}: {fault.action} {fault.target} in {hits[-1].phase}, {seconds:.0f} s", flush=True)
         subject.run.process.terminate()
         subject.run.finish()
-        if without_skip:  # a replay counted as a batch, so the last one was not waited for
-            job.start("train", "--until-idle").finish()
 
     store = Store(open_folder(disturbed, spark.sparkContext))
     rows = stream.batches * ROWS
@@ -52,8 +50,11 @@ def run_campaign(spark, servers, folder, source, faults, random, without_skip=Fa
 
     with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
         job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)
-    wanted = Store(open_folder(undisturbed, spark.sparkContext)).head().status()
-    for key in ("batches", "steps", "weights_sha256", "recent_scores", "drift_alarms"):
+    reference = Store(open_folder(undisturbed, spark.sparkContext))
+    wanted = reference.head().status()
+    bits = [[each.tobytes() for each in weights(place)] for place in (store, reference)]
+    assert bits[0] == bits[1], "the weights are not those of a run without faults"
+    for key in ("batches", "steps", "recent_scores", "drift_alarms"):
         assert found[key] == wanted[key], f"{key} is {found[key]}, and without faults {wanted[key]}"
     print(f"{source}: {rows:,} rows in {stream.batches} batches, each trained once; weights as without faults")
     return hits

@@ -9,7 +9,7 @@ from streamfit.engine.batches import BatchTrainer
 from streamfit.engine.workers import Workers
 from streamfit.store.writer import Writer
 
-# The model's commit and Spark's are a few milliseconds apart, which no fault could be aimed at.
+# A commit is reported within milliseconds of its rename, and no fault could be aimed between the two.
 COMMITTED_SECONDS = 0.3
 
 

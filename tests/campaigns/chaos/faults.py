@@ -1,4 +1,4 @@
-"""Kills or freezes one process, and then does only what an operator or a supervisor would."""
+"""Inflicts one fault, and then does only what an operator or a supervisor would."""
 
 import itertools
 import time
@@ -21,6 +21,7 @@ def draw(random, count, source):
     """Goes through every kind of fault, in a random order, before any comes again; likewise the phases."""
     targets = ["driver", "jvm", "node", "executor", "namenode"] + ["broker"] * (source == "kafka")
     kinds = [*itertools.product(("kill", "freeze"), targets), ("replace", "driver")]
+    kinds += [("delete", "spark-checkpoint"), ("kill", "driver-and-spark-checkpoint")]
     laps = (random.sample(kinds, len(kinds)) for _ in itertools.count())
     faults = itertools.islice(itertools.chain.from_iterable(laps), count)
     phases = {kind: itertools.cycle(random.sample(PHASES, len(PHASES))) for kind in kinds}
@@ -29,12 +30,17 @@ def draw(random, count, source):
 
 def inflict(fault, subject, servers, random):
     """Returns the phase that the fault really hit."""
-    server = {"broker": servers.kafka, "namenode": servers.hdfs}.get(fault.target)
+    if fault.action == "delete":
+        subject.reach(fault.phase, random.random())
+        subject.root.delete("spark")
+        return subject.phase
+    target, _, also_lost = fault.target.partition("-and-")
+    server = {"broker": servers.kafka, "namenode": servers.hdfs}.get(target)
     if server:
         victim = psutil.Process(server.pid)
     else:
-        victims = {"node": subject.nodes, "executor": subject.executors}.get(fault.target)
-        victim = random.choice(victims) if victims is not None else getattr(subject, fault.target)
+        victims = {"node": subject.nodes, "executor": subject.executors}.get(target)
+        victim = random.choice(victims) if victims is not None else getattr(subject, target)
     family = [*subject.run.family(), *subject.executors, *subject.nodes]
     pause = random.choice([random.uniform(1, 5)] * 3 + [LEASE_SECONDS + 2])
 
@@ -51,9 +57,11 @@ def inflict(fault, subject, servers, random):
     elif server:
         time.sleep(min(pause, 5))
         server.start()
-    elif fault.target in ("driver", "jvm"):
-        subject.run.finish(expect=-9 if fault.target == "driver" else 1)
+    elif target in ("driver", "jvm"):
+        subject.run.finish(expect=-9 if target == "driver" else 1)
         subject.await_gone(family)
+        if also_lost:
+            subject.root.delete("spark")
         subject.start()
     return hit
 

@@ -1,5 +1,6 @@
 """The job under test, and the supervisor that starts its driver again."""
 
+import itertools
 import time
 from contextlib import suppress
 
@@ -25,16 +26,19 @@ def make_job(folder, standalone, stream, checkpoint):
 
 
 class Subject:
-    def __init__(self, job, standalone, stream, without_skip):
+    def __init__(self, job, standalone, stream, root):
         self._job = job
         self._standalone = standalone
         self._stream = stream
-        self._environment = {"CHAOS_WITHOUT_SKIP": "1" if without_skip else ""}
+        self.root = root
+        self._intervals = itertools.cycle((0, "1s"))
         self._phases = job.folder / "phases.log"
         self._phases.touch()
 
     def start(self):
-        self.run = self._job.start(module="tests.campaigns.chaos.driver", environment=self._environment)
+        """Every other driver lets several batches share a commit."""
+        self._job.change(checkpoint={"every": next(self._intervals)})
+        self.run = self._job.start(module="tests.campaigns.chaos.driver")
 
     @property
     def driver(self):
@@ -67,11 +71,12 @@ class Subject:
         self.run.wait_for(lambda: caught_up() or time.sleep(0.2), HEAL_SECONDS)
 
     def reach(self, phase, fraction):
-        """Feeds a batch, and returns about `fraction` of the way through `phase`."""
+        """Feeds three batches, so that commits run beside training, and returns `fraction` of the way into `phase`."""
         before = self._log()
         entered = max(index for index, (name, _) in enumerate(before) if name == phase)
         usual = before[entered + 1][1] - before[entered][1] if entered + 1 < len(before) else 0.2
-        self._stream.add_batch()
+        for _ in range(3):
+            self._stream.add_batch()
         deadline = time.monotonic() + HEAL_SECONDS
         while phase not in dict(self._log()[len(before) :]):
             assert time.monotonic() < deadline, f"no batch reached the phase {phase}:\n{self.run.output}"

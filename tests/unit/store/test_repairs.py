@@ -88,7 +88,9 @@ def test_damage_is_explained_with_the_loss_and_the_newest_sound_commit(root, wri
 
 def test_the_way_on_from_a_damaged_head_manifest_works(root, writer):
     root.local_path(commit_name(4)).write_text("")
-    assert "delete it and run `streamfit adopt`" in damage_of(writer.store)
+    assert "delete it: a job with a `[source]` of files or Kafka then trains its batches again" in damage_of(
+        writer.store
+    )
 
     root.delete(commit_name(4))
     repairs.adopt(writer.store, settings())
