@@ -39,6 +39,9 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
             _, program = node_processes(trainer)[number % 2]
             program.kill()
             killed = time.perf_counter()
+            # A commit that was under way may still land, so only one from the new nodes counts.
+            while trainer._state.retries["cluster"] <= number or trainer._state.reported_phase == "recovering":
+                trainer.await_termination(timeout=0.01)
             await_commit()
             pauses.append(time.perf_counter() - killed)
     print(f"\nFrom a node's death to the next commit, with 2 workers: {spread(pauses, 1)} s", flush=True)

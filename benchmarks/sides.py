@@ -48,7 +48,7 @@ def print_phases(batches: Sequence[BatchDone]) -> None:
     means = {name: statistics.median(each.phases[name] for each in batches) for name in batches[0].phases}
     phases = ", ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in means.items())
     whole = statistics.median(each.seconds for each in batches)
-    print(f"\nMedian ms of a batch in the callback: {1000 * whole:.0f} ({phases})")
+    print(f"\nMedian ms of a batch from its plan to its commit: {1000 * whole:.0f} ({phases})")
 
 
 def from_memory(
