@@ -17,23 +17,12 @@ from streamfit.cluster.halt import Halt
 from streamfit.cluster.jobs import cancellable
 from streamfit.cluster.node_config import LEASE_SECONDS
 from streamfit.cluster.slots import await_slots, require_own_gpus
-from streamfit.cluster.transport import Client, Peer, WireError
+from streamfit.cluster.transport import Client, Peer, WireError, reason_for
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
+from streamfit.protocol import messages
 from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
-from streamfit.protocol.messages import (
-    Command,
-    Download,
-    Failure,
-    LaunchedNode,
-    Pieces,
-    RenewLease,
-    Request,
-    RunCommand,
-    StopNode,
-    Timeout,
-    Upload,
-)
+from streamfit.protocol.messages import Command, Failure, LaunchedNode, Pieces, Request, RunCommand, Timeout
 
 if TYPE_CHECKING:
     from pyspark import SparkContext
@@ -152,11 +141,11 @@ class Cluster:
         """Repeats a request until its reply will do. A changed reply counts as progress."""
         return self._poll(node, request, until, request)
 
-    def upload(self, node: Node, request: Upload, pieces: Pieces) -> None:
+    def upload(self, node: Node, request: messages.Upload, pieces: Pieces) -> None:
         with self._connection(node):
             node.program.upload(request, pieces)
 
-    def download(self, node: Node, request: Download) -> Iterator[memoryview]:
+    def download(self, node: Node, request: messages.Download) -> Iterator[memoryview]:
         with self._connection(node):
             yield from node.program.download(request)
 
@@ -168,7 +157,7 @@ class Cluster:
 
         def stop_node(node: Node) -> None:
             with suppress(*WireError):
-                node.supervisor.call(StopNode())
+                node.supervisor.call(messages.StopNode())
 
         threads = [threading.Thread(target=stop_node, args=(node,)) for node in self.nodes]
         for thread in threads:
@@ -203,10 +192,10 @@ class Cluster:
             deadline = time.monotonic() + 2 * _RENEW_SECONDS
             while not node.failure and time.monotonic() < deadline and not self._stopped.wait(0.05):
                 pass
-            raise ClusterError(node.failure or f"The connection to {node} failed: {_first_line(error)}") from None
+            raise ClusterError(node.failure or f"The connection to {node} failed: {reason_for(error)}") from None
 
     def _keep_lease(self, node: Node) -> None:
-        misses, renewal = 0, RenewLease()
+        misses, renewal = 0, messages.RenewLease()
         while not node.failure and not self._stopped.is_set():
             try:
                 ended = node.supervisor.call(renewal)
@@ -247,7 +236,3 @@ def _ending(status: int) -> str:
     if status == -9:
         return "was killed, perhaps for lack of memory (see spark.executor.memoryOverhead)"
     return f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:300]

@@ -36,6 +36,11 @@ def host_and_port(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def reason_for(error: Exception) -> str:
+    """A WireError's message, without gRPC's details or a server's traceback."""
+    return str(error).partition(". Detail:")[0].partition("\n")[0]
+
+
 @dataclass(frozen=True)
 class Peer:
     """Where a server listens, and the token that it requires."""

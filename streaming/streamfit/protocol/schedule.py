@@ -14,6 +14,8 @@ def first_row_of(rank: int, rotation: int, workers: int) -> int:
 
 
 class Schedule:
+    """Plans one node's steps, from the sizes of the splits in their order."""
+
     def __init__(self, rank: int, workers: int, batch_size: int) -> None:
         self._rank = rank
         self._workers = workers

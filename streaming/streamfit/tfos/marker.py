@@ -2,7 +2,7 @@
 
 
 class Marker:
-    pass
+    """The base of those items."""
 
 
 class EndPartition(Marker):

@@ -21,19 +21,9 @@ from streamfit.config.settings import ClusterSettings
 from streamfit.config.validation import validate
 from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
 from streamfit.protocol.messages import TakeBlob
+from streamfit.tfos import messages
 from streamfit.tfos.driver.server import DriverServer
-from streamfit.tfos.messages import (
-    AskReport,
-    EndFeed,
-    FailFeed,
-    FunctionReport,
-    NodeInfo,
-    Prepare,
-    Role,
-    Run,
-    StartTensorboard,
-    TakeGpus,
-)
+from streamfit.tfos.messages import AskReport, FunctionReport, NodeInfo, Role
 from streamfit.tfos.TFSparkNode import WORKER_JOBS
 
 if TYPE_CHECKING:
@@ -115,7 +105,7 @@ class Nodes:
     def start_tensorboard(self, log_dir: str | None) -> None:
         with self._starting():
             lead = self.workers[0]
-            board = self.cluster.command(lead.node, StartTensorboard(log_dir, self._start_timeout))
+            board = self.cluster.command(lead.node, messages.StartTensorboard(log_dir, self._start_timeout))
             lead.info = replace(lead.info, tb_pid=board.pid, tb_port=board.port)
 
     def run(self, function: Any, arguments: Any, *, release_port: bool = True, among: int | None = None) -> None:
@@ -123,7 +113,7 @@ class Nodes:
         with self._starting():
             code, pickled = capture(function, "map_fun"), pickle_for_nodes(arguments, "tf_args")
             spec = {} if among else self.cluster_spec
-            call = Run(code, pickled, spec, among or len(self.workers), release_port, keeps_result=bool(among))
+            call = messages.Run(code, pickled, spec, among or len(self.workers), release_port, keeps_result=bool(among))
             self._share_out_gpus(arguments)
             self.cluster.each(lambda node: self.cluster.begin(node, call))
         for member in self.members:
@@ -161,7 +151,7 @@ class Nodes:
         reports = [each.report for each in self.workers if each.report is not NO_REPORT and not each.report.closed]
         smallest = min((report.taken + report.waiting for report in reports), default=0)
         for member in self.members:
-            self.cluster.ask(member.node, EndFeed(smallest))
+            self.cluster.ask(member.node, messages.EndFeed(smallest))
 
     def await_return(self, members: Sequence[Member], seconds: float | None, setting: str) -> None:
         if self.wait(lambda: all(each.report.returned for each in members), seconds):
@@ -184,7 +174,7 @@ class Nodes:
         log.error("%s", error)
         for member in self.members:
             with suppress(*WireError):
-                member.node.program.call(FailFeed(str(error)))
+                member.node.program.call(messages.FailFeed(str(error)))
 
     def close(self) -> None:
         if not self._closed.is_set():
@@ -205,7 +195,9 @@ class Nodes:
 
     def _prepare(self, node: Node) -> None:
         member = self.members[node.rank]
-        prepare = Prepare(member.role, self.server.peer, self.default_fs, self._transfer_timeout, self.reply_key)
+        prepare = messages.Prepare(
+            member.role, self.server.peer, self.default_fs, self._transfer_timeout, self.reply_key
+        )
         member.info = replace(member.info, port=self.cluster.command(node, prepare))
 
     def _share_out_gpus(self, arguments: Any) -> None:
@@ -215,7 +207,7 @@ class Nodes:
             return
         hosts: list[str] = []
         for member in (each for each in self.members if each.role.job_name != "ps"):
-            self.cluster.command(member.node, TakeGpus(int(count), hosts.count(member.node.host)))
+            self.cluster.command(member.node, messages.TakeGpus(int(count), hosts.count(member.node.host)))
             hosts.append(member.node.host)
 
     def _watch(self, member: Member) -> None:

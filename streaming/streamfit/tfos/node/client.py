@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from streamfit.cluster.transport import Client, Peer, WireError
+from streamfit.cluster.transport import Client, Peer, WireError, reason_for
 from streamfit.protocol.errors import ConfigError, StreamfitError
 from streamfit.protocol.messages import Timeout
 from streamfit.tfos.messages import DeleteFile, ListFiles, ReadFile, WriteFile
@@ -108,5 +108,4 @@ def _as_os_error(place: str) -> Iterator[None]:
     try:
         yield
     except (StreamfitError, *WireError) as error:
-        reason = str(error).partition(". Detail:")[0].partition("\n")[0]
-        raise OSError(f"The driver could not reach {place}: {reason}") from None
+        raise OSError(f"The driver could not reach {place}: {reason_for(error)}") from None

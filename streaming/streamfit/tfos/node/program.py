@@ -16,19 +16,8 @@ from pyspark import SparkFiles
 
 from streamfit.cluster.addresses import reserve_port
 from streamfit.cluster.transport import Handlers, sign
-from streamfit.tfos import gpu_info
+from streamfit.tfos import gpu_info, messages
 from streamfit.tfos.alias import write_alias
-from streamfit.tfos.messages import (
-    AskReport,
-    EndFeed,
-    FailFeed,
-    FunctionReport,
-    Prepare,
-    Run,
-    StartTensorboard,
-    TakeGpus,
-    TensorBoard,
-)
 from streamfit.tfos.node import client
 from streamfit.tfos.node.receiving import Receiver
 from streamfit.tfos.node.tensorboard import start_tensorboard
@@ -50,10 +39,10 @@ class Function:
         self._returned = False
         self._error: str | None = None
         self.commands: Handlers = {
-            Prepare: self._prepare,
-            TakeGpus: self._take_gpus,
-            StartTensorboard: self._start_tensorboard,
-            Run: self._run,
+            messages.Prepare: self._prepare,
+            messages.TakeGpus: self._take_gpus,
+            messages.StartTensorboard: self._start_tensorboard,
+            messages.Run: self._run,
         }
 
     def progress(self) -> int:
@@ -62,7 +51,7 @@ class Function:
     def is_transient(self, error: BaseException) -> bool:
         return False
 
-    def _prepare(self, command: Prepare) -> int:
+    def _prepare(self, command: messages.Prepare) -> int:
         folder, role = self._runner.folder, command.role
         client.connect(command.driver, folder, command.transfer_timeout)
         os.environ[TOKEN_VARIABLE] = command.driver.token
@@ -72,9 +61,9 @@ class Function:
         self._reply_key = command.reply_key
         self._receiver = Receiver(self._inbox, self._manager.get_queue("output"), command.reply_key)
         self._runner.handlers |= self._receiver.handlers() | {
-            AskReport: self._report,
-            EndFeed: lambda request: self._inbox.end(request.smallest_share),
-            FailFeed: lambda request: self._fail(request.message),
+            messages.AskReport: self._report,
+            messages.EndFeed: lambda request: self._inbox.end(request.smallest_share),
+            messages.FailFeed: lambda request: self._fail(request.message),
         }
         socket = reserve_port(self._runner.config.host, int(os.environ.get("TENSORFLOW_PORT", 0)))
         self._context = TFNodeContext(
@@ -89,16 +78,16 @@ class Function:
         )
         return socket.getsockname()[1]
 
-    def _take_gpus(self, command: TakeGpus) -> None:
+    def _take_gpus(self, command: messages.TakeGpus) -> None:
         if gpu_info.is_gpu_available():
             os.environ["CUDA_VISIBLE_DEVICES"] = str(gpu_info.get_gpus(command.count, command.neighbour))
 
-    def _start_tensorboard(self, command: StartTensorboard) -> TensorBoard:
+    def _start_tensorboard(self, command: messages.StartTensorboard) -> messages.TensorBoard:
         folder = command.log_dir or f"tensorboard_{self._context.executor_id}"
         local = self._context.synced_dir(folder) if client.is_hadoop(folder) else str(client.local_form(folder))
         return start_tensorboard(self._runner.config.host, local, command.timeout)
 
-    def _run(self, call: Run) -> None:
+    def _run(self, call: messages.Run) -> None:
         try:
             try:
                 result = self._call(call)
@@ -117,7 +106,7 @@ class Function:
         self._inbox.close()
         self._returned = True
 
-    def _call(self, call: Run) -> Any:
+    def _call(self, call: messages.Run) -> Any:
         context = self._context
         context.cluster_spec, context.num_workers = call.cluster_spec, call.num_workers
         if {"chief", "master"} & call.cluster_spec.keys():
@@ -134,7 +123,7 @@ class Function:
     def _fail(self, message: str) -> None:
         self._receiver.failure = self._receiver.failure or message
 
-    def _report(self, request: AskReport) -> FunctionReport:
+    def _report(self, request: messages.AskReport) -> messages.FunctionReport:
         self._inbox.is_drained(request.wait_for_drain)
         # Read before the inbox, so that a function that has returned is never shown with an open one.
         returned, error, terminated = self._returned, self._error, self._manager.get("state") == "terminating"

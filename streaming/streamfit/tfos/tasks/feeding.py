@@ -12,7 +12,7 @@ from typing import Any
 
 from pyarrow import flight
 
-from streamfit.cluster.transport import Client, Peer, WireError, verify
+from streamfit.cluster.transport import Client, Peer, WireError, reason_for, verify
 from streamfit.ingest.frames import partition_number
 from streamfit.ingest.heap import freeze_imports
 from streamfit.protocol.errors import ClusterError
@@ -119,10 +119,8 @@ class _Worker:
                 if time.monotonic() > deadline:
                     raise ClusterError(f"The node on {host} did not answer within `feed_timeout`.") from None
             except WireError as error:
-                reason = str(error).partition(". Detail:")[0]
-                raise ClusterError(
-                    f"The node on {host} has failed, or was shut down before this job: {reason}"
-                ) from None
+                failure = f"The node on {host} has failed, or was shut down before this job: {reason_for(error)}"
+                raise ClusterError(failure) from None
 
     def close(self) -> None:
         self._client.close()
