@@ -1,5 +1,6 @@
 import pytest
 
+from tests import tally
 from tests.learning.harness import Nodes
 
 
@@ -23,3 +24,10 @@ def nodes(_running, tmp_path_factory):
         return _running[size]
 
     return group
+
+
+@pytest.fixture
+def numpy_nodes(tmp_path):
+    nodes = Nodes(2, tmp_path, tally.PROGRAM)
+    yield nodes
+    nodes.stop()

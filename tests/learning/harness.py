@@ -21,7 +21,7 @@ from streamfit.engine.transfer import send_files
 from streamfit.ingest.routing import RowSender
 from streamfit.protocol import training as messages
 from streamfit.protocol.errors import StreamfitError
-from streamfit.protocol.messages import Command, TakeBlob, Timeout
+from streamfit.protocol.messages import Command, Download, Timeout
 from streamfit.protocol.splits import SplitReport
 from streamfit.store.manifest import ModelRecord
 from streamfit.worker.training import Bind, Load, Start
@@ -34,6 +34,10 @@ class Ask(Command[None], deadline=Timeout.STALL):
 
     question: bytes
     key: bytes
+
+
+class FetchAnswer(Download, deadline=Timeout.STALL):
+    """Asks for that function's result, signed."""
 
 
 class Nodes(Cluster):
@@ -179,7 +183,7 @@ class Job:
         """Calls a function with the chief's learner."""
         key = secrets.token_bytes(32)
         self.nodes.command(self.nodes.chief, Ask(cloudpickle.dumps(question), key))
-        return verify(self.nodes.chief.program.read(TakeBlob("answer")), key)
+        return verify(self.nodes.chief.program.read(FetchAnswer()), key)
 
     def _arrow(self, data):
         arrays = {}

@@ -8,7 +8,7 @@ from tensorflow.python.framework.config import disable_op_determinism
 
 from streamfit.cluster.transport import sign
 from streamfit.worker import keras_training
-from tests.learning.harness import Ask
+from tests.learning.harness import Ask, FetchAnswer
 
 # A process can join only one group, so each job gets the same.
 _join = functools.cache(keras_training.Group)
@@ -26,4 +26,5 @@ class Reusable(keras_training.KerasTraining):
         super().build()
 
     def _answer(self, ask):
-        self.runner.blobs["answer"] = sign(pickle.loads(ask.question)(self.learner), ask.key)
+        signed = sign(pickle.loads(ask.question)(self.learner), ask.key)
+        self.runner.handlers[FetchAnswer] = lambda _: [signed]

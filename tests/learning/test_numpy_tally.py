@@ -7,16 +7,9 @@ import psutil
 import pytest
 
 from tests import models, tally
-from tests.learning.harness import Job, Nodes, cut
+from tests.learning.harness import Job, cut
 
 DATA = {"id": np.random.default_rng(0).integers(0, 9, 45), "y": np.zeros(45, int)}
-
-
-@pytest.fixture
-def numpy_nodes(tmp_path):
-    nodes = Nodes(2, tmp_path, tally.PROGRAM)
-    yield nodes
-    nodes.stop()
 
 
 def test_it_reads_learns_and_reports_as_the_keras_tally_does_without_tensorflow(nodes, numpy_nodes):

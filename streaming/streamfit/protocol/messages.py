@@ -130,9 +130,3 @@ class RunCommand(Request[CommandStatus], deadline=3):
 
     number: int
     command: Command[Any]
-
-
-class TakeBlob(Download, deadline=Timeout.STALL):
-    """Removes a command's large result from a node. It is answered even while a later command runs."""
-
-    name: str

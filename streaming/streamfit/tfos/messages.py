@@ -97,6 +97,10 @@ class AskReport(Request[FunctionReport], deadline=5):
     with_stack: bool = False
 
 
+class FetchResult(Download, deadline=Timeout.STALL):
+    """Asks for what the function returned, signed, if `Run` had it kept."""
+
+
 class EndFeed(Request[None], deadline=Timeout.START):
     """Tells a node that no more rows will come, and the fewest that any worker was sent."""
 

@@ -22,7 +22,7 @@ from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_po
 from streamfit.cluster.transport import Handlers, Server
 from streamfit.protocol.disks import EXECUTOR_SCRATCH
 from streamfit.protocol.errors import ClusterError, ModelError, StorageError, StreamfitError
-from streamfit.protocol.messages import Command, CommandStatus, Failure, RunCommand, TakeBlob
+from streamfit.protocol.messages import Command, CommandStatus, Failure, RunCommand
 
 POLL_SECONDS = 0.5
 _COMMANDS_REMEMBERED = 64
@@ -46,12 +46,7 @@ class Runner:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = NodeConfig.read(folder)
-        self.blobs: dict[str, bytes] = {}
-        """Large results, which travel apart from their command."""
-        self.handlers: Handlers = {
-            RunCommand: self._run_command,
-            TakeBlob: lambda request: [self.blobs.pop(request.name)],
-        }
+        self.handlers: Handlers = {RunCommand: self._run_command}
         """Requests that are answered on other threads, even during a command. A program adds its own."""
         self._program: Program | None = None
         self._queue: queue.SimpleQueue[tuple[Command[Any], Future[CommandStatus]]] = queue.SimpleQueue()

@@ -20,7 +20,6 @@ from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import ClusterSettings
 from streamfit.config.validation import validate
 from streamfit.protocol.errors import ClusterError, ModelError, StreamfitError
-from streamfit.protocol.messages import TakeBlob
 from streamfit.tfos import messages
 from streamfit.tfos.driver.server import DriverServer
 from streamfit.tfos.messages import AskReport, FunctionReport, NodeInfo, Role
@@ -164,7 +163,7 @@ class Nodes:
         )
 
     def result_of(self, member: Member) -> Any:
-        return verify(b"".join(self.cluster.download(member.node, TakeBlob("result"))), self.reply_key)
+        return verify(b"".join(self.cluster.download(member.node, messages.FetchResult())), self.reply_key)
 
     def fail(self, error: StreamfitError) -> None:
         """The nodes pass it on to their tasks, which may belong to a job of the user's."""

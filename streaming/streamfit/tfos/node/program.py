@@ -98,7 +98,8 @@ class Function:
             finally:
                 self._context.sync()
             if call.keeps_result:
-                self._runner.blobs["result"] = sign(result, self._reply_key)
+                signed = sign(result, self._reply_key)
+                self._runner.handlers[messages.FetchResult] = lambda _: [signed]
         except BaseException:
             self._error = traceback.format_exc().strip()
             self._fail(f"{self._context.job_name}:{self._context.task_index} failed: {self._error}")
