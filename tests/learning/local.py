@@ -1,5 +1,10 @@
 """Trains, exports and scores inside the test's own process, which is quicker than asking nodes."""
 
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pyarrow as pa
@@ -9,37 +14,61 @@ from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model
 from streamfit.learning.roles import column_roles
-from streamfit.protocol.schedule import Schedule
+from streamfit.protocol import training as messages
 from streamfit.protocol.schema import to_fields
 from streamfit.serving.export_process import export
 from streamfit.serving.predict.bundle import Bundle
 from streamfit.serving.predict.scorer import Model
-from streamfit.store.tensor_files import TensorFile
-from streamfit.worker.rows import RowQueue
+from streamfit.worker.training import Bind, BoundModel, Load, Start, Training
 from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.records.conform import conform, conform_objects
 from streamfit_connectors.records.infer import infer_objects
 from tests.learning.harness import State, code, settings
-from tests.support import arrays_of, write_parts
+from tests.support import write_parts
+
+
+class _InProcess(Training):
+    """The real node program around a job's learner. Messages go straight to its handlers."""
+
+    def __init__(self, job, all_settings):
+        self._job, self._folder = job, TemporaryDirectory()
+        super().__init__(SimpleNamespace(folder=Path(self._folder.name), handlers={}))
+        self.send(Start(0, [""], None, all_settings))
+        self.send(Bind(job.fields))
+
+    def send(self, message, *body):
+        return (self.commands | self.runner.handlers)[type(message)](message, *body)
+
+    def build(self):
+        pass
+
+    def bind(self, fields):
+        return self._job.learner, BoundModel(self._job.signature, self._job.learner.record)
+
+    def warm_start(self, keras_file):
+        raise NotImplementedError
 
 
 class LocalJob:
     """One worker's job. Records are dictionaries, as JSON would give them."""
 
     def __init__(self, builder, sample, **keywords):
-        self.builder, self.settings = builder, settings(**keywords).model
+        self._all_settings = settings(**keywords)
+        self.builder, self.settings = builder, self._all_settings.model
         columns = infer_objects(sample)
         self.fields = to_fields(columns)
         self.model, self.signature = bind(self._build(), self._build, columns, self.settings)
-        self._learner = None
 
     def _build(self):
         return build_model(self.builder, self.settings.seed)
 
-    @property
+    @cached_property
     def learner(self):
-        self._learner = self._learner or Learner(self.model, self.signature, self.fields, self.settings, Group(), 1)
-        return self._learner
+        return Learner(self.model, self.signature, self.fields, self.settings, Group(), 1)
+
+    @cached_property
+    def _send(self):
+        return _InProcess(self, self._all_settings).send
 
     @property
     def roles(self):
@@ -52,26 +81,27 @@ class LocalJob:
         return [reject.reason for reject in self.decode(records).rejects]
 
     def train(self, records, xla=False):
-        self.learner.begin(xla)
-        return self._run(records)
+        return self._run(records, messages.Begin(xla, check_every_step=False))
 
     def score(self, records, in_training_mode=False):
-        self.learner.begin_scoring(in_training_mode)
-        return self._run(records)
+        return self._run(records, messages.BeginScoring(in_training_mode))
 
-    def _run(self, records):
+    def _run(self, records, begin):
         rows = self.decode(records).rows
-        (queue := RowQueue(self.signature.columns)).add(iter([rows]))
-        (schedule := Schedule(0, 1, self.settings.batch_size)).add(rows.num_rows, 0)
-        self.learner.run(queue.take(rows.num_rows), schedule.take(rows.num_rows, final=True), 0)
-        return self.learner.finish()
+        self._send(messages.OpenAttempt("attempt"))
+        self._send(messages.PutRows("attempt", (0,), 0), [rows])
+        self._send(begin)
+        return self._send(messages.Train([messages.SplitAssignment((0,), 0, rows.num_rows, 0)], final=True))
 
     def state(self, delta=None):
-        files = {name: TensorFile(arrays) for name, arrays in self.learner.freeze(delta).items()}
-        return State(self.learner.record, {name: file.read(0, file.size) for name, file in files.items()})
+        sizes = self._send(messages.TakeSnapshot("", delta))
+        parts = {name: b"".join(self._send(messages.ReadSnapshot("", name, 0, size))) for name, size in sizes.items()}
+        return State(self.learner.record, parts)
 
     def load(self, state):
-        self.learner.load(state.record, arrays_of(state.parts))
+        for name, data in state.parts.items():
+            self._send(messages.WriteFile(name, appends=False), [data])
+        self._send(Load(state.record, list(state.parts)))
 
     def export(self, out):
         state = self.state()

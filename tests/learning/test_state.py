@@ -1,5 +1,6 @@
 """What is saved is all that training depends on, and graphs are traced a few times only."""
 
+from dataclasses import replace
 from functools import partial
 
 import keras
@@ -27,7 +28,7 @@ def test_a_new_model_that_loads_the_state_goes_on_bit_for_bit(nodes, workers, sy
 
     def second_half(job, **options):
         """The baseline's means start afresh on a new node, and are no part of the model."""
-        return job.train(rows(50, seed=2), **options) | {"baseline": None}, job.state()
+        return replace(job.train(rows(50, seed=2), **options), baseline=None), job.state()
 
     straight = start()
     straight.train(rows(50, seed=1))
