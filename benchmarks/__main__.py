@@ -9,7 +9,7 @@ from benchmarks.measuring import IMAGES, chart, describe_machine, local_spark
 from benchmarks.small_batches import warm_up
 
 NAMES = ("csv_drops", "parquet_images", "clicks", "small_batches", "scaling", "tables", "recovery")
-NAMES += ("tfos_feed", "scoring", "flights", "drift")
+NAMES += ("snapshots", "driver_memory", "tfos_feed", "scoring", "flights", "drift")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}")

@@ -15,6 +15,7 @@ import streamfit
 from streamfit.config.settings import ModelSettings
 from streamfit.observability.state import BatchDone
 from streamfit.protocol.schedule import Schedule
+from streamfit.protocol.schema import to_fields
 from streamfit_connectors.records.contract import Column
 
 TRIGGER_MS = 50
@@ -62,15 +63,15 @@ def from_memory(
     settings = ModelSettings(label=label, batch_size=batch_size)
     fields = [Column(name, values.dtype.name, values.shape[1:]) for name, values in columns.items()]
     model, signature = bind(build(), build, fields, settings)
-    learner = Learner(model, signature, settings, Group(), sync_every=1)
+    learner = Learner(model, signature, to_fields(fields), settings, Group(), sync_every=1)
     arrays = [columns[each.name].astype(each.dtype).reshape(-1, *each.shape) for each in signature.columns]
     xla = learner.xla_is_faster([array[:1] for array in arrays])
     (schedule := Schedule(0, 1, batch_size)).add(len(arrays[0]), 0)
-    table = schedule.take(len(arrays[0]), final=True)
+    step_plan = schedule.take(len(arrays[0]), final=True)
 
     def train() -> None:
         learner.begin(xla)
-        learner.run(arrays, table, 0)
+        learner.run(arrays, step_plan, 0)
         learner.finish()
 
     return train

@@ -7,27 +7,28 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from streamfit.config.settings import CheckpointSettings
+from streamfit.store import repairs
 from tests.fixtures.format_1 import model as format_1
 from tests.fixtures.format_2 import model as format_2
-from tests.integration.harness import await_rows, committed, rejects
+from tests.fixtures.format_3 import model as format_3
+from tests.integration.harness import await_rows, committed, rejects, store_at
 
 
-@pytest.mark.parametrize("model", [format_1, format_2], ids=["1", "2"])
-def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(model, spark, make_trainer, checkpoint):
-    import keras
+@pytest.mark.parametrize(
+    ("model", "builder"), [(format_1, "build"), (format_2, "build"), (format_3, "reordered")], ids=["1", "2", "3"]
+)
+def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(
+    model, builder, spark, make_trainer, checkpoint
+):
     import tensorflow as tf
 
     fixture = Path(model.__file__).parent
     shutil.copytree(fixture / "checkpoint", checkpoint)
     expected = json.loads((fixture / "expected.json").read_text())
-    trainer = make_trainer(model.build, batch_size=8)
+    trainer = make_trainer(getattr(model, builder), keep=1000, batch_size=8)
     assert expected["status"].items() <= trainer.status().items()
     assert len(rejects(checkpoint)) == 3
-
-    trainer.export(checkpoint.with_name("old.keras"))
-    exported = keras.saving.load_model(checkpoint.with_name("old.keras"))
-    predictions = exported({"word": tf.constant(["even", "odd"]), "x": tf.constant([[1.0], [3.0]])})
-    np.testing.assert_allclose(np.ravel(predictions), expected["predictions"], atol=1e-5)
 
     trainer.attach(model.stream(spark), trigger="100ms")
     await_rows(trainer, 80)
@@ -35,3 +36,11 @@ def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(mo
     head, arrays = committed(checkpoint)
     assert (head.rows.trained, head.rows.rejected) == (19 * head.batches, head.batches)
     assert arrays["(optimizer)/iteration"] == head.steps == 3 * head.batches
+    assert (head.format_version, set(head.parts)) == (3, {"model", "training"})
+
+    repairs.roll_back(store_at(checkpoint), CheckpointSettings(path="unused"), 3)
+    trainer.export(checkpoint.with_name("old.keras"))
+    exported = getattr(model, builder)()
+    exported.load_weights(checkpoint.with_name("old.keras"))
+    predictions = exported({"word": tf.constant(["even", "odd"]), "x": tf.constant([[1.0], [3.0]])})
+    np.testing.assert_allclose(np.ravel(predictions), expected["predictions"], atol=1e-5)

@@ -116,6 +116,19 @@ def listed(tags="abc", names=None):
     return done(Listed([layers.ReLU() if tag == "-" else dense(tag, name=(names or {}).get(tag)) for tag in tags]))
 
 
+class Zipped(keras.Model):
+    def __init__(self, columns):
+        super().__init__()
+        self.columns, self.tables = columns, [tagged(name, layers.Embedding(9, 1)) for name in columns]
+
+    def call(self, inputs):
+        return sum(table(inputs[name][:, 0]) for name, table in zip(self.columns, self.tables, strict=True))
+
+
+def zipped(order=("user", "item")):
+    return done(Zipped(order))
+
+
 class Scales(layers.Layer):
     def __init__(self, order):
         super().__init__()
@@ -193,6 +206,7 @@ AUTOMATIC = {"a": "dense_2", "b": "dense_1", "c": "dense"}
         (subclassed, SWAPPED | {"attributes": "ab", "names": {"user": "embedding", "item": "embedding_1"}}),
         (nested, SWAPPED),
         (shared, {}),
+        (zipped, {}),
         (sliced, {"order": (1, 0)}),
         (towers, {"made": "ba"}),
         (towers, {"made": "ba", "rate": 0.2}),
@@ -221,6 +235,7 @@ def test_each_layer_gets_its_own_state_back(builder, edit):
     ("builder", "edit", "message"),
     [
         (partial(factors, merge="concatenate"), SWAPPED, "input 1: was 'user', is now 'item'"),
+        (zipped, SWAPPED, "tables.0: was fed by input user; is now fed by input item"),
         (shared, SWAPPED, "input 1: was 'user', is now 'item'"),
         (partial(factors, named=True), {"columns": ("item", "user")}, "input 1: was 'user', is now 'item'"),
         (partial(towers, named=True), {"joined": "ba"}, "dense_2: was fed by dense, dense_1; is now fed by dense_1, d"),

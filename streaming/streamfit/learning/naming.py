@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import keras
 
 from streamfit.learning import keras_compat
-from streamfit.learning.wiring import Places, Wiring, digest, has_vocabulary
+from streamfit.learning.wiring import Places, Wiring, columns_reaching, digest, has_vocabulary
+from streamfit.protocol.schema import Signature
 from streamfit.store.layout import OPTIMIZER, Entry, Role, escaped, input_key
 
 _MAPPING_KEYS = ("num_bins", "salt", "bin_boundaries", "num_oov_indices", "mask_token", "mask_value")
@@ -21,9 +23,11 @@ Location = tuple[str, int | None]
 
 
 class Layout:
-    """The entries of a model whose variables exist. `columns` are those that its declared inputs read."""
+    """The entries of a model whose variables all exist."""
 
-    def __init__(self, model: keras.Model, columns: Sequence[str]) -> None:
+    def __init__(self, model: keras.Model, signature: Signature) -> None:
+        columns = [signature.columns[use.column].name for use in signature.inputs.values()]
+        self._columns_reaching = cache(lambda: columns_reaching(model, signature) if len(columns) > 1 else {})
         self.entries: list[Entry] = []
         self.variables: dict[str, keras.Variable] = {}
         self._keys: dict[int, str] = {}
@@ -50,7 +54,12 @@ class Layout:
         children = [(each, self._identify(each, wiring, locations)) for each in inner if self._is_new_state(each)]
         self._keys |= {id(each): self._key(key, step) for each, (step, _) in children}
         for each, (_, traits) in children:
-            traits |= {"feeds": self._feeds(wiring.feeds[id(each)]), "config": wiring.config(each)}
+            places = wiring.feeds[id(each)]
+            if not (places or traits["name"]) and locations.get(id(each), ("", 0))[1] is not None:
+                # A place in a list says little, so its columns are noted as a check.
+                reaching = [self._columns_reaching().get(id(weight), ()) for weight in each.weights]
+                places = [frozenset().union(*reaching)] if any(reaching) else []
+            traits |= {"feeds": self._feeds(places), "config": wiring.config(each)}
             self.entries.append(Entry(key=self._keys[id(each)], role="layer", holds=type(each).__name__, **traits))
             self._add_contents(each, self._keys[id(each)])
         for number, places in enumerate(wiring.outputs, 1):

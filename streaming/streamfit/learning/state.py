@@ -27,8 +27,7 @@ class ModelState:
 
     def __init__(self, model: keras.Model, signature: Signature, fields: Fields) -> None:
         self._model = model
-        columns = [signature.columns[use.column].name for use in signature.inputs.values()]
-        layout = Layout(model, columns)
+        layout = Layout(model, signature)
         self.variables = layout.variables
         self.record = ModelRecord(
             fields=fields, fingerprint=column_roles(model, signature), layout=tuple(layout.entries)

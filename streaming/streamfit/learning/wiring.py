@@ -1,4 +1,4 @@
-"""Follows values through a functional or Sequential model, to say what feeds each layer that has state."""
+"""Follows values through a model, to say what feeds each layer that has state."""
 
 from __future__ import annotations
 
@@ -10,9 +10,12 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 import keras
+import tensorflow as tf
 
 from streamfit.learning import keras_compat
 from streamfit.learning.keras_compat import Call
+from streamfit.learning.packing import column_specs, model_data
+from streamfit.protocol.schema import Signature
 
 Places = list[frozenset[int | str]]
 """As `Entry.feeds`, with a layer's id or an input's label for each source."""
@@ -69,6 +72,30 @@ class Wiring:
         for source in {source for place in places for source in place}:
             self._surroundings[source].append(step)
         return _Flow(places, inputs, digest([step, trails]))
+
+
+def columns_reaching(model: keras.Model, signature: Signature) -> dict[int, set[str]]:
+    """By a weight's id, the columns whose values it is first combined with. A trace shows that for any `call`."""
+    trace = tf.function(
+        lambda *columns: keras_compat.predict(model, model_data(model, signature, columns)[0], False), autograph=False
+    )
+    found: dict[int, set[str]] = defaultdict(set)
+    try:
+        graph = trace.get_concrete_function(*column_specs(signature)).graph
+    except Exception:  # a model with steps of its own need not be callable
+        return found
+    weights = {id(weight.value.handle): id(weight) for weight in model.weights}
+    origins: dict[tf.Operation, set[int | str]] = {
+        **{each.op: {column.name} for each, column in zip(graph.inputs, signature.columns, strict=False)},
+        **{inner.op: {weights[id(outer)]} for outer, inner in graph.captures if id(outer) in weights},
+    }
+    for operation in graph.get_operations():
+        given = origins.get(operation) or {each for tensor in operation.inputs for each in origins.get(tensor.op, ())}
+        columns = {each for each in given if isinstance(each, str)}
+        for weight in (each for each in given if isinstance(each, int)):
+            found[weight] |= columns
+        origins[operation] = {*columns} or given
+    return found
 
 
 def has_vocabulary(layer: keras.Layer) -> bool:

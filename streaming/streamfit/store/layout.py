@@ -33,6 +33,7 @@ class Entry(BaseModel):
     """In a graph, the nearest layers with weights or a vocabulary, and the inputs, whose values reach it.
 
     Each inner tuple is a place, as in a concatenation. Those that share one were added, multiplied or the like.
+    An unnamed layer in a list has one place, with the columns that reach it.
     """
     config: str = ""
     """A hash of a layer's settings and of the operations around it. It only breaks ties, so it may change."""

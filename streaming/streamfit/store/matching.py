@@ -209,7 +209,8 @@ class _Pairing:
         """Whether `rewired` has followed each input, by its column, to every layer that it reaches."""
         inputs = {source for _, new in self._paired() if not new.parent for place in new.feeds for source in place}
         return (
-            len(inputs - self._built.entries.keys()) > 1
+            any(not new.parent and new.role == "output" for _, new in self._paired())
+            and len(inputs - self._built.entries.keys()) > 1
             and len(self.pairs) == len(self._built.entries) == len(self._saved.entries)
             and all(len(old.feeds) == len(new.feeds) for old, new in self._paired())
         )

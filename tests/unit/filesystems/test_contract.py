@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from streamfit_connectors.filesystems.contract import PIECE_BYTES
+
 ODD_NAMES = ["a b ", "*?[x]{y,z}\\", "50%25 %20 %", "données-日本語", "#a&b=c+d; e", "line\nbreak"]
 
 
@@ -37,6 +39,19 @@ class TestFolder:
         for action in (root.read, root.open):
             with pytest.raises(FileNotFoundError):
                 action("a")
+
+    def test_a_large_file_is_written_and_read_in_bounded_pieces(self, root):
+        given = [b"start", random.randbytes(PIECE_BYTES), random.randbytes(PIECE_BYTES // 2)]
+
+        root.create("a", iter(given))
+
+        pieces = list(root.pieces("a"))
+        assert max(map(len, pieces)) <= PIECE_BYTES
+        assert b"".join(pieces) == b"".join(given)
+
+    def test_an_error_from_the_pieces_of_a_new_file_passes_as_it_is(self, root):
+        with pytest.raises(ZeroDivisionError):
+            root.create("a", (bytes(1 // size) for size in (1, 0)))
 
     def test_creating_a_taken_name_fails_and_keeps_the_file(self, root):
         root.create("a", b"first")
