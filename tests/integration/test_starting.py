@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from pyspark.sql import SparkSession
 
 import streamfit
 from tests import models
@@ -86,3 +87,19 @@ def test_a_checkpoint_that_cannot_be_written_is_refused_by_path(train_backlog, t
 def test_a_missing_source_directory_is_refused_by_path(train_backlog, tmp_path):
     with pytest.raises(streamfit.ConfigError, match="typo does not exist"):
         train_backlog(source={"path": tmp_path / "typo"})
+
+
+def test_a_batchs_jobs_have_the_session_and_the_scheduler_pool_of_the_thread_that_attached(spark, train_backlog, drops):
+    def transform(frame):
+        seen.add((SparkSession.getActiveSession() is not None, context.getLocalProperty("spark.scheduler.pool")))
+        return frame
+
+    seen, context = set(), spark.sparkContext
+    drop(drops, "a.csv", id_csv(range(10)))
+    context.setLocalProperty("spark.scheduler.pool", "training")
+    try:
+        train_backlog(source={"transform": transform})
+    finally:
+        context.setLocalProperty("spark.scheduler.pool", None)
+
+    assert seen == {(True, "training")}

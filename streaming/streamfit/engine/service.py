@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halt, Halted
 from streamfit.config.code import Code
@@ -87,6 +87,7 @@ class Service:
     def open(self, attached: Attachment, metrics_address: str) -> None:
         """Starts the run, and returns once the stream is running. Raises if the job is refused."""
         self._attached, self._metrics_address = attached, metrics_address
+        self._properties = self._jvm_context.getLocalProperties().clone()
         self._runner.start()
         while not (self._runner.state.has_started or self.ended.wait(0.02)):
             pass
@@ -160,10 +161,19 @@ class Service:
     def _observe(self, state: State) -> None:
         self._status.phase = state.phase
 
+    @property
+    def _jvm_context(self) -> Any:
+        return self._spark._jsparkSession.sparkContext()
+
+    def _take_callers_context(self) -> None:
+        """Gives this thread's jobs and transforms the session, and settings such as the scheduler pool, of `open`."""
+        self._jvm_context.setLocalProperties(self._properties)
+        self._spark._jsparkSession.setActiveSession(self._spark._jsparkSession)
+
     def _validate(self) -> e.Validated:
         """Makes every check that needs no node."""
         spark, store, settings = self._spark, self._store, self._settings
-        spark._jsparkSession.setActiveSession(spark._jsparkSession)  # transforms are called on this thread
+        self._take_callers_context()
         require_usable_root(store.root)
         head = store.latest()
         self.workers.require_warm_start(head)
