@@ -282,7 +282,7 @@ class Scored(Event):
     """Scoring has ended. Its failure is the publisher's to deal with, but may have cost the nodes."""
 
     frees = Lane.NODES
-    succeeded: bool
+    error: BaseException | None = None
 
 
 @dataclass(frozen=True)

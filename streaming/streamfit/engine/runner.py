@@ -75,8 +75,16 @@ class Runner:
             if effect.lane:
                 self._lanes[effect.lane].put(effect)
             else:
-                self._perform(effect)
-        self._observe(self.state)
+                self._call(self._perform, effect)
+        self._call(self._observe, self.state)
+
+    def _call(self, action: Callable[[T], object], argument: T) -> None:
+        """Runs an action on the engine's thread, which must outlive a failure in order to close the run."""
+        try:
+            action(argument)
+        except Exception as error:
+            if self.state.mode is not Mode.CLOSING:
+                self.post(StopAsked(error, is_forced=True))
 
     def _serve(self, lane: Lane) -> None:
         for effect in iter(self._lanes[lane].get, None):

@@ -275,8 +275,8 @@ class Service:
             effect.reply.set_result((effect.head, outcome))
         except Exception as error:
             effect.reply.set_exception(error)
-            return e.Scored(succeeded=False)
-        return e.Scored(succeeded=True)
+            return e.Scored(error)
+        return e.Scored()
 
     def _report(self, effect: e.Report) -> None:
         for batch in effect.batches:

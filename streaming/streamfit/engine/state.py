@@ -8,7 +8,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
 from streamfit.config.settings import ClusterSettings
-from streamfit.engine.events import Commit, Effect, Lane, ScoringAsked, Submitted
+from streamfit.engine.events import Commit, Effect, Fence, Lane, Log, ScoringAsked, Submitted
 from streamfit.engine.policies.retries import Retries
 from streamfit.observability.state import Phase
 from streamfit.store.manifest import NOTHING, Manifest
@@ -106,7 +106,7 @@ class State:
 
     @property
     def write_deadline(self) -> float:
-        writes = (self.busy[lane].since for lane in (Lane.LOG, Lane.COMMIT) if lane in self.busy)
+        writes = (task.since for task in self.busy.values() if isinstance(task.effect, (Fence, Log, Commit)))
         return min(writes, default=math.inf) + self.write_limit
 
     def next_timer(self, now: float) -> float:

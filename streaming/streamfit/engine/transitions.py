@@ -34,6 +34,13 @@ def step(state: State, event: Event, now: float) -> tuple[State, list[Effect]]:
     return transition.state, transition.effects
 
 
+def _nodes_after(error: BaseException) -> Nodes:
+    """What the nodes need after their task has failed."""
+    # A node's own disk fails in mid-command, when its peers may be waiting for it.
+    are_sound = transient_domain(error) in (Domain.SOURCE, Domain.STORE) and not isinstance(error, StorageError)
+    return Nodes.STALE if are_sound else Nodes.BROKEN
+
+
 class Transition:
     """One step of the engine, made on a copy of its state."""
 
@@ -48,7 +55,8 @@ class Transition:
         state = self.state
         if event.frees:
             del state.busy[event.frees]
-            state.backoff.pop(event.frees, None)
+            if state.backoff.get(event.frees, math.inf) <= self.now:  # or a failed commit has just made the nodes wait
+                del state.backoff[event.frees]
         match event:
             case e.Inspected():
                 self.inspected(event)
@@ -77,7 +85,7 @@ class Transition:
             case e.Committed():
                 self.committed(event)
             case e.Skipped():
-                state.logged, state.furthest = (), 0
+                state.logged, state.furthest, state.retries = (), 0, state.retries.after_success()
                 self.acknowledge()
             case e.Overflowed() if state.nodes is Nodes.READY:
                 state.overflowed += (state.logged[state.applied],)
@@ -104,8 +112,8 @@ class Transition:
                 state.source_has_ended = True
             case e.ScoringAsked():
                 state.scoring = event
-            case e.Scored(succeeded=False):
-                self.lose_state(Nodes.BROKEN)
+            case e.Scored(error) if error:
+                self.lose_state(_nodes_after(error))
             case e.Closed():
                 state.mode = Mode.STOPPED
 
@@ -152,9 +160,7 @@ class Transition:
             self.lose_state(Nodes.BROKEN)
             lane = Lane.NODES
         elif lane is Lane.NODES and not isinstance(effect, e.Plan):
-            # A node's own disk fails in mid-command, when its peers may be waiting for it.
-            nodes_are_sound = domain in (Domain.SOURCE, Domain.STORE) and not isinstance(error, StorageError)
-            self.lose_state(Nodes.STALE if nodes_are_sound else Nodes.BROKEN)
+            self.lose_state(_nodes_after(error))
         if state.mode is not Mode.RUNNING:
             state.backoff[lane] = math.inf
             if domain is None or not state.has_started:
@@ -215,7 +221,7 @@ class Transition:
             self.start(e.Log(state.unlogged))
         if state.commit and self.is_free(Lane.COMMIT):
             self.start(state.commit)
-        if state.publish_is_due and self.is_free(Lane.PUBLISH):
+        if (state.publish_is_due or Lane.PUBLISH in state.backoff) and self.is_free(Lane.PUBLISH):
             state.publish_is_due = False
             self.start(e.Publish())
         if state.has_started and self.is_free(Lane.NODES):

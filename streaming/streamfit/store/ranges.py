@@ -62,7 +62,9 @@ class RangeLog:
         ranges = [each for segment, data in zip(chain, contents, strict=True) for each in self._parse(segment, data)]
         if head.batch is None and any(each.source != source for each in ranges):  # the job has been corrected
             chain, contents, ranges = [], [], []
-        for segment in (each for each in self._segments() if each.last >= since and each not in chain):
+        strays = [each for each in self._segments() if each.last >= since and each not in chain]
+        token.require_newest()  # or they may be a newer driver's
+        for segment in strays:
             self._root.delete(self._name(segment))
         loose = takewhile(lambda each: each[0].first == each[0].last, zip(chain[::-1], contents[::-1], strict=True))
         self._loose = list(loose)[::-1]
@@ -73,7 +75,7 @@ class RangeLog:
         assert position.batch is not None
         segment = Segment(position.batch if first is None else first, position.batch)
         self._write(segment, data := position.model_dump_json(exclude_defaults=True).encode() + b"\n")
-        if first is None:
+        if first is None and (segment, data) not in self._loose[-1:]:
             self._loose.append((segment, data))
 
     def tidy(self, durable: Position) -> None:
@@ -83,7 +85,6 @@ class RangeLog:
             return
         try:
             self._write(packed := Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
-            del self._loose[: len(done)]
             kept = (each.position for each in self._store.history())
             needed = min((each.next_batch for each in kept if each.generation == durable.generation), default=0)
             for each in self._segments():
@@ -91,6 +92,7 @@ class RangeLog:
                 is_expired = durable.end is not None and each.last < needed
                 if is_expired or (each != packed and packed.first <= each.first and each.last <= packed.last):
                     self._root.delete(self._name(each))
+            del self._loose[: len(done)]
         except OSError as error:
             log.warning("The range log could not be tidied, and will be tried again: %s", error)
 
@@ -124,7 +126,7 @@ class RangeLog:
             ranges = list(map(Position.model_validate_json, data.splitlines()))
         except ValueError:
             ranges = []
-        if not ranges or ranges[-1].batch != segment.last:
+        if [each.batch for each in ranges] not in ([segment.last], list(range(segment.first, segment.last + 1))):
             raise ConfigError(
                 f"{self._root.uri}/{self._name(segment)} is damaged. Restore it from a backup. Failing that, delete "
                 "it: the next start says whether the job can do without."

@@ -3,11 +3,11 @@ from collections import Counter
 import pytest
 
 from streamfit import InputError, ModelError
-from streamfit.engine.accounts import Outcome, fail_if_all_rejected, successor
-from streamfit.protocol.ranges import Position
+from streamfit.engine.accounts import Outcome, TrainedBatch, combined, fail_if_all_rejected, successor
+from streamfit.protocol.ranges import InputFile, Position
 from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import Batch
-from streamfit.store.manifest import NOTHING
+from streamfit.store.manifest import NOTHING, Part, Rows
 
 
 def after(head, steps=0, dropped=0, rejected=0):
@@ -50,3 +50,35 @@ def test_a_first_batch_with_no_usable_row_is_refused_if_it_points_at_the_job(cau
         message = str(error)
 
     assert bool(message and "a.csv: why" in message) == refused
+
+
+def trained(head, name, rejects=()):
+    manifest = after(head, steps=1, rejected=len(rejects))
+    span = {"start": head.batches, "end": head.batches + 1, "files": (InputFile(name=name, size=1, modified_ms=0),)}
+    position = manifest.position.model_copy(update=span)
+    return TrainedBatch(manifest.model_copy(update={"position": position}), True, rejects)
+
+
+def test_one_commit_of_several_batches_spans_their_input_and_keeps_the_heads_parts():
+    first = trained(earlier := after(NOTHING, steps=5), "a", [{"cause": "malformed"}])
+    second = trained(first.manifest, "b", [{"cause": "empty"}])
+    # The commit before them ended while they trained, so only the head knows its parts.
+    head = earlier.model_copy(update={"parts": {"model": Part(file="parts/1", size=1, sha256="")}})
+
+    manifest, rejects = combined(head, [first, second])
+
+    position = manifest.position
+    assert (position.batch, position.start, position.end) == (2, 1, 3)
+    assert [file.name for file in position.files] == ["a", "b"]
+    assert (manifest.batch_rows, manifest.rows) == (Rows(trained=20, rejected=2), Rows(trained=70, rejected=2))
+    assert (manifest.batches, manifest.parts) == (3, head.parts)
+    assert rejects == [{"cause": "malformed"}, {"cause": "empty"}]
+
+
+def test_past_the_limit_of_a_commits_sample_a_batch_keeps_the_first_reject_of_each_cause():
+    first = trained(NOTHING, "a", [{"cause": "malformed", "row": 0}] * 10_000)
+    later = [{"cause": cause, "row": row} for row, cause in enumerate(["empty", "malformed", "empty"])]
+
+    _, rejects = combined(NOTHING, [first, trained(first.manifest, "b", later)])
+
+    assert sorted(each["row"] for each in rejects[10_000:]) == [0, 1]
