@@ -13,7 +13,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 # Modules are compiled on first use instead, which makes TensorFlow's later imports three times as fast.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long check lint bench chaos soak large-file dashboard deploy-check constraints java clean
+.PHONY: demo test test-long check lint bench simulate chaos soak large-file dashboard deploy-check constraints java clean
 .DEFAULT_GOAL := demo
 
 demo: $(VENV)/installed | java
@@ -36,6 +36,9 @@ lint: $(VENV)/dev-installed
 
 bench: $(VENV)/bench-installed $(TFOS)/installed | java
 	$(BIN)/python -m benchmarks $(BENCH_FLAGS)
+
+simulate: $(VENV)/dev-installed
+	$(BIN)/python -m tests.simulation $(SIMULATE_FLAGS)
 
 chaos: $(VENV)/dev-installed | java
 	$(BIN)/python -m tests.campaigns.chaos $(CHAOS_FLAGS)
