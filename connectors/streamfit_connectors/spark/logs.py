@@ -58,7 +58,8 @@ class QueryLog:
     def listed_through(self) -> int:
         """Returns a file source's offset in the newest batch, after a look at whether Spark can go on from there."""
         planned, done = self.last_planned(), self.last_committed()
-        if planned is None and done is None and not self._numbers("sources/0"):
+        has_begun = self._numbers("sources/0") or self._root.info(f"{self._name}/metadata")
+        if planned is None and done is None and not has_begun:
             return -1
         if self.query_id() is None or (planned or 0) - (-1 if done is None else done) not in (0, 1):
             raise DamagedLog(f"{self.uri} is not whole.")
