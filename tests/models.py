@@ -103,3 +103,27 @@ def classifier():
     model = keras.Model(x, keras.layers.Dense(1, "sigmoid")(keras.layers.BatchNormalization(momentum=0.5)(x)))
     model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
     return model
+
+
+def tally_and_adam(on_step):
+    """A large embedding and a network with dropout, for `lazy_adam`. The weight "seen" counts each id's steps."""
+    import keras
+    import tensorflow as tf
+
+    class Count(keras.layers.Layer):
+        def build(self, _):
+            self.seen = self.add_weight((1000,), "zeros", trainable=False, name="seen")
+
+        def call(self, inputs, training=False):
+            ids, passed = inputs
+            if training:
+                tf.numpy_function(on_step, [ids], [])
+                self.seen.assign_add(tf.reduce_sum(tf.one_hot(ids, 1000), 0))
+            return passed
+
+    ids, items = (keras.Input((), dtype="int32", name=name) for name in ("id", "item"))
+    hidden = keras.layers.Dense(8, activation="tanh")(keras.layers.Embedding(70_000, 4)(items))
+    output = Count()([ids, keras.layers.Dense(1)(keras.layers.Dropout(0.2)(hidden))])
+    model = keras.Model({"id": ids, "item": items}, output)
+    model.compile(keras.optimizers.Adam(0.01), "mse")
+    return model
