@@ -173,7 +173,7 @@ def test_a_first_batch_without_the_label_is_left_for_the_corrected_job(train_bac
     drop(drops, "a.csv", id_csv(range(5)))
     gone = drop(drops, "b.csv", id_csv(range(5, 9)))
     with pytest.raises(streamfit.InputError, match="wanted target; found id, y"):
-        train_backlog(label="target")
+        train_backlog(label="target", source={"transform": lambda frame: frame})  # so that the batch is logged first
     assert not (checkpoint / "commits").exists()
 
     gone.unlink()

@@ -18,7 +18,7 @@ UNEXPORTABLE = """
 def unexportable():
     import sys
 
-    if Path(sys.argv[0]).stem == "export":
+    if Path(sys.argv[0]).stem == "export_process":
         raise ImportError("only the executors have this package")
     return tally()
 """

@@ -117,7 +117,8 @@ class RunChecker:
         error, domain = event.error, transient_domain(event.error)
         self._model_failures += domain is Domain.MODEL
         is_second_of_model = domain is Domain.MODEL and self._model_failures > 1
-        if not isinstance(error, Halted) and (not domain or is_second_of_model or e.SourceStarted not in self._seen):
+        is_final = not domain or is_second_of_model or event.lane is Lane.PUBLISH
+        if not isinstance(error, Halted) and (is_final or e.SourceStarted not in self._seen):
             self._told_of(error)
         retry = next((each for each in effects if isinstance(each, e.ReportRetry)), None)
         if retry:

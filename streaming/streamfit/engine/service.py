@@ -15,6 +15,7 @@ from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
 from streamfit.engine import events as e
+from streamfit.engine.accounts import Outcome
 from streamfit.engine.batches import BatchTrainer
 from streamfit.engine.destinations import open_publishing, require_usable_root
 from streamfit.engine.loader import BatchLoader
@@ -40,7 +41,7 @@ from streamfit.sources.batch import PendingBatch
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.contract import StreamSource
 from streamfit.store import signals
-from streamfit.store.manifest import DamagedCommit
+from streamfit.store.manifest import DamagedCommit, Manifest
 from streamfit.store.reader import Store
 from streamfit.store.repairs import explain_damage
 from streamfit.store.writer import Writer
@@ -216,7 +217,7 @@ class Service:
         signals.announce_address(store, writer.epoch, self._metrics_address)
         self._batches = BatchTrainer(self._settings.model, self._loader, self.workers, writer, source.ranges)
         if self._versions:
-            score = partial(self._runner.ask, e.ScoringAsked) if self._holdout else None
+            score = self._ask_for_score if self._holdout else None
             self._publisher = Publisher(
                 self._versions, writer, self._builder, self._settings, status, self._halt, score
             )
@@ -267,6 +268,13 @@ class Service:
             input_allowance=self._attached.source.trigger + _PICK_UP_SECONDS if may_be_waiting else 0,
             source_is_reachable=status.source_reachable is not False,
         )
+
+    def _ask_for_score(self) -> tuple[Manifest, Outcome]:
+        try:
+            return self._runner.ask(e.ScoringAsked)
+        except Halted:
+            log.warning("The last commit is not published, as the run ended before the `holdout` could be scored.")
+            raise
 
     def _score(self, effect: e.Score) -> e.Scored:
         assert self._holdout is not None

@@ -149,7 +149,8 @@ class Transition:
 
     def failed(self, lane: Lane, error: BaseException) -> None:
         """Marks what has to be restarted, and either schedules that or ends the run."""
-        state, domain = self.state, transient_domain(error)
+        state = self.state
+        domain = None if lane is Lane.PUBLISH else transient_domain(error)  # the publisher has its own retries
         effect = state.busy.pop(lane).effect
         was_broken = state.nodes is Nodes.BROKEN
         if lane is Lane.CLOSE:
@@ -169,7 +170,7 @@ class Transition:
         if lane is Lane.NODES and was_broken and domain is Domain.CLUSTER:
             return  # one loss of the nodes fails both the commit and the batch beside it
         retries = state.retries.after_quiet(self.now, state.settings) if lane is Lane.SOURCE else state.retries
-        outcome = retries.after_failure(error, self.now, state.settings) if state.has_started else error
+        outcome = retries.after_failure(error, self.now, state.settings) if state.has_started and domain else error
         if isinstance(outcome, BaseException):
             state.backoff[lane] = math.inf
             self.stop(outcome)
@@ -221,7 +222,7 @@ class Transition:
             self.start(e.Log(state.unlogged))
         if state.commit and self.is_free(Lane.COMMIT):
             self.start(state.commit)
-        if (state.publish_is_due or Lane.PUBLISH in state.backoff) and self.is_free(Lane.PUBLISH):
+        if state.publish_is_due and self.is_free(Lane.PUBLISH):
             state.publish_is_due = False
             self.start(e.Publish())
         if state.has_started and self.is_free(Lane.NODES):
