@@ -116,7 +116,7 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
             ),
         ],
         "Where does the time go?": [
-            graph("Time for each batch", "s", "Staging and training overlap.", {"{{phase}}": phases}, 12),
+            graph("Time for each batch", "s", "Loading and training overlap.", {"{{phase}}": phases}, 12),
             graph(
                 "Share of the time",
                 "percentunit",

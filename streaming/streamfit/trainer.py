@@ -115,6 +115,7 @@ class Trainer:
         try:
             self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic), address)
         except BaseException:
+            self._failure_was_raised = True
             self.stop()
             raise
 

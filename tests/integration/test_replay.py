@@ -10,7 +10,10 @@ import pytest
 import streamfit
 from streamfit.cli.inspection import history
 from streamfit.cluster.nodes import Cluster
+from streamfit.engine import service
 from streamfit.sources.files.batch import FileBatch
+from streamfit.sources.files.source import FileSource
+from streamfit.sources.kafka.batch import MessageBatch
 from streamfit.store.ranges import RangeLog
 from streamfit.store.writer import Writer
 from streamfit_connectors.kafka.broker import Broker
@@ -149,3 +152,75 @@ def test_a_misspelt_label_is_refused_before_any_node_starts(make_trainer, stream
     with pytest.raises(streamfit.InputError, match=r"For `label`, the source has no column why"):
         trainer.await_termination(timeout=120)
     assert not store_at(checkpoint).root.names("epochs")
+
+
+def test_a_sample_that_spark_never_delivers_does_not_hold_up_the_start(spark, train_backlog, drops, monkeypatch):
+    def never(*_):
+        spark.sparkContext.parallelize([0], 1).foreach(lambda _: threading.Event().wait())
+
+    monkeypatch.setattr(service, "_SAMPLE_SECONDS", 0)
+    monkeypatch.setattr(FileSource, "require_labels", never)
+    drop(drops, "a.csv", id_csv(range(10)))
+
+    assert train_backlog()["rows"]["trained"] == 10
+
+
+def test_no_file_is_missed_if_sparks_checkpoint_goes_just_as_its_query_starts(
+    train_backlog, drops, checkpoint, monkeypatch
+):
+    def open_and_lose(source):
+        stream, log = open_stream(source)
+        log.delete()
+        return stream, log
+
+    for number in range(2):
+        drop(drops, f"{number}.csv", id_csv(range(10 * number, 10 * number + 10)), modified=2000 + number)
+    train_backlog(source={"max_files_per_batch": 1})
+    drop(drops, "2.csv", id_csv(range(20, 30)), modified=1000)
+    open_stream = FileSource._open_stream
+    monkeypatch.setattr(FileSource, "_open_stream", open_and_lose)
+
+    train_backlog(source={"max_files_per_batch": 1})
+
+    assert tallies(checkpoint) == Counter(range(30))
+
+
+def test_a_query_that_outlives_a_failure_is_stopped_before_the_next_one_is_opened(
+    make_trainer, drops, checkpoint, monkeypatch
+):
+    def fail_once(_):
+        monkeypatch.setattr(FileSource, "poll", poll)
+        raise OSError("safe mode")
+
+    def note_and_open(source):
+        was_active.append(source._query and source._query.handle.isActive)
+        return open_stream(source)
+
+    poll, open_stream, was_active = FileSource.poll, FileSource._open_stream, []
+    monkeypatch.setattr(FileSource, "poll", fail_once)
+    monkeypatch.setattr(FileSource, "_open_stream", note_and_open)
+    trainer = make_trainer()
+    trainer.attach(source={"path": drops}, trigger="50ms")
+    wait_until(lambda: len(was_active) == 2)
+    drop(drops, "a.csv", id_csv(range(10)))
+    await_rows(trainer, 10)
+
+    assert was_active == [None, False]
+    assert tallies(checkpoint) == Counter(range(10))
+
+
+def test_a_replay_names_a_kafka_secret_that_has_gone_since_the_start(make_trainer, kafka, tmp_path, monkeypatch):
+    def lose_the_secret(*_):
+        secret.unlink()
+        raise RuntimeError("Spark's job was aborted")
+
+    (secret := tmp_path / "password").write_text(kafka.password)
+    kafka.produce(topic := kafka.create_topic(), [b'{"id": 0, "y": 0}'])
+    monkeypatch.setattr(MessageBatch, "send", lose_the_secret)
+    login = {"sasl": "PLAIN", "username": kafka.username, "password_file": secret}
+    keys = {"bootstrap_servers": kafka.addresses["SASL_PLAINTEXT"], "topics": [topic], "security": login}
+    trainer = make_trainer()
+    trainer.attach(source=keys | {"format": "json"})
+
+    with pytest.raises(streamfit.ConfigError, match="password_file"):
+        trainer.await_termination(timeout=120)

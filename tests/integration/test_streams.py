@@ -3,10 +3,13 @@
 from collections import Counter
 
 import pytest
+from pyspark import TaskContext
 from pyspark.sql import Row
+from pyspark.sql.functions import udf
 from pyspark.streaming import StreamingContext
 
 import streamfit
+from streamfit.engine.service import Service
 from tests import models
 from tests.integration.harness import await_rows, drop, id_csv, rejects, scrape, tallies
 from tests.support import wait_until
@@ -101,3 +104,28 @@ def test_a_text_file_stream_is_read_by_file_so_headers_work(spark, make_trainer,
         await_rows(trainer, 41)
 
     assert tallies(checkpoint) == Counter(range(41))
+
+
+def test_a_dataframes_tasks_know_their_query_and_their_batch(spark, make_trainer, drops, checkpoint):
+    @udf("long")
+    def batch_number(_):
+        task = TaskContext.get()
+        assert task.getLocalProperty("sql.streaming.queryId")
+        return int(task.getLocalProperty("streaming.sql.batchId"))
+
+    drop(drops, "a.csv", id_csv(range(5, 15)))
+    trainer = make_trainer(max_retries=0)
+    trainer.attach(csv_stream(spark, drops).withColumn("id", batch_number("id")), until_idle=True)
+
+    assert trainer.await_termination(timeout=200)
+    assert tallies(checkpoint) == {0: 10}
+
+
+def test_attaching_after_the_jvm_has_gone_raises_once_and_does_not_hang(make_trainer, drops, monkeypatch):
+    def gone(_):
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(Service, "_jvm_context", property(gone))
+
+    with make_trainer() as trainer, pytest.raises(streamfit.ClusterError, match="Spark has stopped"):
+        trainer.attach(source={"path": drops})

@@ -27,6 +27,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Form(StrEnum):
+    """The file formats that `predict` writes."""
+
     JSON = "json"
     PARQUET = "parquet"
 

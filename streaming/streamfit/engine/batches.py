@@ -36,7 +36,6 @@ class BatchTrainer:
         self._ranges = ranges
         self._fills = FillWatch()
         self._started = 0.0
-        self._head_is_known = True
 
     def plan(self, effect: e.Plan) -> e.Planned | e.Skipped:
         self._started = time.monotonic()
@@ -69,15 +68,13 @@ class BatchTrainer:
 
     def commit(self, effect: e.Commit) -> e.Committed:
         started, writer = time.monotonic(), self._writer
-        if not self._head_is_known:
+        if not writer.head_is_known:
             writer.reload()
         if writer.head.sequence == effect.head.sequence:  # or an earlier try went through after all
-            self._head_is_known = False
             manifest, rejects = accounts.combined(effect.head, effect.batches)
             writer.commit(manifest, effect.snapshot, rejects)
         elif effect.snapshot:
             effect.snapshot.release(writer.head)
-        self._head_is_known = True
         if self._ranges:
             self._ranges.tidy(writer.head.position)
         return e.Committed(writer.head, time.monotonic() - started)

@@ -6,11 +6,13 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halt, Halted
+from streamfit.cluster.jobs import cancellable
 from streamfit.config.code import Code
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamfit")
 _POLL_SECONDS = 0.1
 _PICK_UP_SECONDS = 60.0
+_SAMPLE_SECONDS = 30.0
 
 
 class Service:
@@ -88,8 +91,12 @@ class Service:
     def open(self, attached: Attachment, metrics_address: str) -> None:
         """Starts the run, and returns once the stream is running. Raises if the job is refused."""
         self._attached, self._metrics_address = attached, metrics_address
-        self._properties = self._jvm_context.getLocalProperties().clone()
-        self._runner.start()
+        try:
+            self._properties = self._jvm_context.getLocalProperties().clone()
+        except Exception:
+            self._runner.post(e.StopAsked(ClusterError(SPARK_HAS_STOPPED), is_forced=True))
+        finally:  # even after Ctrl-C, as only the engine can end the run
+            self._runner.start()
         while not (self._runner.state.has_started or self.ended.wait(0.02)):
             pass
         # What the first batch would have shown is raised where that would be: by `await_termination`.
@@ -168,7 +175,7 @@ class Service:
 
     def _take_callers_context(self) -> None:
         """Gives this thread's jobs and transforms the session, and settings such as the scheduler pool, of `open`."""
-        self._jvm_context.setLocalProperties(self._properties)
+        self._jvm_context.setLocalProperties(self._properties.clone())
         self._spark._jsparkSession.setActiveSession(self._spark._jsparkSession)
 
     def _validate(self) -> e.Validated:
@@ -189,12 +196,22 @@ class Service:
         if settings.checkpoint.every and not source.ranges:
             log.warning("This stream cannot be read again, so each batch is committed, and `every` has no effect.")
         if not (head.model or self._takeover.may_replace_a_driver):
-            try:
-                source.require_labels(settings.model.labels, head)
-            except InputError as error:
-                self._unfit_input = error
-                raise
+            self._look_for_labels(source, head)
         return e.Validated()
+
+    def _look_for_labels(self, source: StreamSource, head: Manifest) -> None:
+        """Refuses a wrong label early. If Spark cannot read a sample soon, the launch or the first batch says why."""
+        deadline = time.monotonic() + _SAMPLE_SECONDS
+
+        def give_up() -> bool:
+            return self._halt.asked.is_set() or time.monotonic() > deadline
+
+        try:
+            with suppress(ClusterError), cancellable(self._spark.sparkContext, "sample the source", give_up):
+                source.require_labels(self._settings.model.labels, head)
+        except InputError as error:
+            self._unfit_input = error
+            raise
 
     def _launch(self) -> e.Launched:
         assert self.source is not None
@@ -231,8 +248,10 @@ class Service:
         source, writer = self.source, self._writer
         assert source is not None
         assert writer is not None
+        self._take_callers_context()
         try:
             source.start(self._submit)
+            self._halt.raise_if_forced()
             if source.lag_probe and not self._monitor:
                 self._monitor = Monitor(source.lag_probe, self._status)
                 self._monitor.start()

@@ -1,1 +1,1 @@
-"""Prometheus metrics, which observe the driver's state."""
+"""Lag, metrics and the status page, which observe a run."""

@@ -20,11 +20,13 @@ _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
 class StateCollector(Collector):
+    """The Prometheus collector of a run's metrics."""
+
     def __init__(self, state: ServiceState) -> None:
         self._state = state
         self._phases = Histogram(
             "streamfit_phase_seconds",
-            "Time that a micro-batch spent in each phase. Staging and training overlap.",
+            "Time that a micro-batch spent in each phase. Loading and training overlap.",
             ["phase"],
             buckets=_BUCKETS,
             registry=None,

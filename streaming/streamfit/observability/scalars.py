@@ -15,6 +15,8 @@ from streamfit_connectors.records.files import framed
 
 
 class Scalars:
+    """An observer that appends each durable batch's scores to a TensorBoard event file."""
+
     def __init__(self, location: str) -> None:
         try:
             from tensorboard.compat.proto.event_pb2 import Event

@@ -28,6 +28,8 @@ _HEADERS = {
 
 
 class Reply(NamedTuple):
+    """A route's HTTP response."""
+
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
     status: int = 200
@@ -71,6 +73,8 @@ class _Server(ThreadingHTTPServer):
 
 
 class MetricsServer:
+    """Serves `/metrics` and further routes on a thread of its own, from its creation until `stop`."""
+
     def __init__(self, settings: MetricsSettings, collector: Collector, routes: Routes | None = None) -> None:
         registry = CollectorRegistry()
         registry.register(collector)

@@ -22,6 +22,8 @@ from streamfit_connectors.spark.logs import QueryLog
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
 
+_QUERY_ID, _BATCH_ID = "sql.streaming.queryId", "streaming.sql.batchId"
+
 
 class DataFrameSource(StreamSource):
     """Each batch is committed inside Spark's callback, and one that Spark repeats after a crash is skipped."""
@@ -56,7 +58,7 @@ class DataFrameSource(StreamSource):
         stream = self._upstream.stream
 
         def on_batch(frame: DataFrame, number: int) -> None:
-            query_id = stream.sparkSession.sparkContext.getLocalProperty("sql.streaming.queryId")
+            query_id = stream.sparkSession.sparkContext.getLocalProperty(_QUERY_ID)
             position = Position(stream_id=query_id, source=self.name, batch=number)
             submit(PendingBatch(partial(self._plan, frame, position)))
 
@@ -78,6 +80,9 @@ class DataFrameSource(StreamSource):
         assert position.batch is not None
         if before.stream_id not in (None, position.stream_id):
             raise ConfigError(f"Spark's checkpoint at {self._log.uri} was replaced during the run. {ADOPT}")
+        # The batch's jobs do not run on the callback's thread, and tasks such as transformWithState's need these.
+        frame.sparkSession.sparkContext.setLocalProperty(_QUERY_ID, str(position.stream_id))
+        frame.sparkSession.sparkContext.setLocalProperty(_BATCH_ID, str(position.batch))
         if position.batch == before.batch:
             frame.write.format("noop").mode("append").save()  # a state store commits only for a batch that is read
             return None

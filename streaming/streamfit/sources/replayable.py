@@ -80,6 +80,8 @@ class ReplayableSource(StreamSource):
                 if self._query is query:  # a callback may outlive its query
                     self._discover(log, number, frame)
 
+        if self._query:  # it outlives a failure of `poll`. Its callback may want the lock, and stopping waits for that.
+            self._query.stop()
         with self._planning:
             self._submit = submit
             stream, log = self._open_stream()

@@ -68,6 +68,9 @@ class RangeLog:
             self._root.delete(self._name(segment))
         loose = takewhile(lambda each: each[0].first == each[0].last, zip(chain[::-1], contents[::-1], strict=True))
         self._loose = list(loose)[::-1]
+        if since:  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
+            with suppress(OSError):
+                self._expire(head.generation)
         return [each for each in ranges if each.next_batch > since]
 
     def append(self, position: Position, first: int | None = None) -> None:
@@ -85,16 +88,21 @@ class RangeLog:
             return
         try:
             self._write(packed := Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
-            kept = (each.position for each in self._store.history())
-            needed = min((each.next_batch for each in kept if each.generation == durable.generation), default=0)
             for each in self._segments():
-                # Offsets say how far a stream has been read. A directory needs the name of every file.
-                is_expired = durable.end is not None and each.last < needed
-                if is_expired or (each != packed and packed.first <= each.first and each.last <= packed.last):
+                if each != packed and packed.first <= each.first and each.last <= packed.last:
                     self._root.delete(self._name(each))
             del self._loose[: len(done)]
+            if durable.end is not None:  # offsets say how far a stream has been read, but a directory needs every name
+                self._expire(durable.generation)
         except OSError as error:
             log.warning("The range log could not be tidied, and will be tried again: %s", error)
+
+    def _expire(self, generation: int) -> None:
+        kept = (each.position for each in self._store.history())
+        needed = min((each.next_batch for each in kept if each.generation == generation), default=0)
+        for each in self._segments():
+            if each.last < needed:
+                self._root.delete(self._name(each))
 
     def _write(self, segment: Segment, data: bytes) -> None:
         """Is fenced as a commit is: a newer writer deletes the staged file before it reads the log."""

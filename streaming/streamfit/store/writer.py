@@ -51,14 +51,14 @@ class Writer:
 
     def reload(self) -> None:
         """Learns the head again, as is needed after any commit that raised: it may have gone through."""
-        self._head_is_known = False
+        self.head_is_known = False
         # An older writer may have checked its epoch already, and a rename that timed out may be on its way.
         for name in written_up_to(self.token, self._root, "staged"):
             self._root.delete(name)
         self.head = self.store.head()
         self._cleaner = Cleaner(self.store, self._settings, self.token)
         self.require_newest()
-        self._head_is_known = True
+        self.head_is_known = True
 
     def commit(
         self, manifest: Manifest, state: Snapshot | Parts | None = None, rejects: Sequence[Any] = ()
@@ -74,10 +74,10 @@ class Writer:
         return manifest
 
     def _commit(self, manifest: Manifest, parts: Parts, rejects: Sequence[Any]) -> Manifest:
-        if not self._head_is_known:
+        if not self.head_is_known:
             raise RuntimeError("The last commit's outcome is unknown until the writer is reloaded.")
         self._cleaner.sweep(self.head)
-        self._head_is_known = False
+        self.head_is_known = False
         sequence = self.head.sequence + 1
         stem = f"{sequence:012}-{self.epoch}-{uuid.uuid4().hex[:8]}"
         named = ({} if "model" in parts else manifest.parts) | self._write_parts(stem, parts)
@@ -105,7 +105,7 @@ class Writer:
         except (FileExistsError, FileNotFoundError):
             self.require_newest()
             raise
-        self.head, self._head_is_known = manifest, True
+        self.head, self.head_is_known = manifest, True
         self._cleaner.committed(manifest)
         return manifest
 

@@ -155,6 +155,14 @@ def test_committed_ranges_are_packed_and_only_offsets_expire(root):
         assert segments(folder) == left
 
 
+def test_offsets_expire_at_a_start_since_runs_may_be_too_short_to_pack_them(root):
+    logged(root, map(offsets, range(7)), commits=6)
+
+    *_, backlog = opened(root, since=6)
+
+    assert (backlog, segments(root)) == ([offsets(6)], [(5, 5), (6, 6)])
+
+
 @pytest.mark.parametrize("operation", ["create", "publish", "delete"])
 def test_a_failure_to_tidy_fails_no_commit_and_is_made_up_for(root, operation, caplog):
     _, log = logged(watched := Watched(root), map(files, range(6)), commits=6)

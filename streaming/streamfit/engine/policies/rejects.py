@@ -16,6 +16,8 @@ _CHANCE_DEVIATIONS = 4
 
 
 class Count(NamedTuple):
+    """How many records were read, and how many of them were rejected."""
+
     read: int
     rejected: int
 

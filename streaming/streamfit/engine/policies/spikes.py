@@ -16,6 +16,8 @@ _RELIEF_PER_PATIENCE = 0.5
 
 
 class Verdict(NamedTuple):
+    """Whether the spike guard holds a batch back, and the loss level after it."""
+
     level: LossLevel | None
     holds: bool = False
     reason: str = ""

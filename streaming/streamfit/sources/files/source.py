@@ -121,9 +121,9 @@ class FileSource(ReplayableSource):
 
     def _discover(self, log: QueryLog, number: int, frame: DataFrame) -> None:
         end = log.file_offset(number)
-        listed = listed_files(log, self._folder, self._read_to, end)
-        self._submit_new(listed)
-        self._read_to = max(self._read_to, end)
+        # Spark's offsets start again if its checkpoint was deleted after `_open_stream` had looked at it.
+        self._submit_new(listed_files(log, self._folder, min(self._read_to, max(end - 1, -1)), end))
+        self._read_to = end
 
     def _submit_new(self, listed: dict[str, int]) -> None:
         earlier, self._unsubmitted = self._unsubmitted, {}

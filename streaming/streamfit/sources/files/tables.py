@@ -96,10 +96,6 @@ class TableGuard:
         if table := tables.enclosing():
             self._announce(table)
 
-    def governs(self, names: Collection[str]) -> bool:
-        with self._lock:
-            return bool(self._tables.group(names))
-
     def admit(self, names: Sequence[str], before: Position) -> tuple[list[str], tuple[str, ...]]:
         """Returns the files to train now, of `names` and those deferred earlier, and the files that must wait."""
         candidates = list(dict.fromkeys([*before.deferred, *names]))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,15 @@ _SAMPLE_PARTITIONS = 8
 _SAMPLE_RECORDS = 1000
 
 
+@contextmanager
+def _usable_settings() -> Iterator[None]:
+    """Secrets are read again for each query and each replay, and their files may have gone since the start."""
+    try:
+        yield
+    except KafkaSetupError as error:
+        raise ConfigError(str(error)) from None
+
+
 class TopicSource(ReplayableSource):
     """Each query has a new checkpoint, and starts at the offsets where the range log ends."""
 
@@ -53,11 +63,9 @@ class TopicSource(ReplayableSource):
         self._planned: Offsets = {}
         self._frames: dict[int | None, DataFrame] = {}
         """Spark's own frames for the newest ranges, which spare their first attempt a new connection."""
-        try:
+        with _usable_settings():
             self._ledger = TopicLedger(Subscription.of(settings), self)
-            self._schema = self._stream(None).schema
-        except KafkaSetupError as error:
-            raise ConfigError(str(error)) from None
+        self._schema = self._stream(None).schema
         self.name = self._ledger.source
         self.lag_probe = TopicLagProbe(self._ledger, settings.group)
 
@@ -123,9 +131,11 @@ class TopicSource(ReplayableSource):
     def _note_planned(self, ranges: Sequence[Position]) -> None:
         self._planned = {key: offset for each in ranges for key, offset in offsets_in(each.end).items()}
 
+    @_usable_settings()
     def _stream(self, starting: Offsets | None) -> DataFrame:
         return self._wanted_columns(read_stream(self._spark, self._settings, self._has_schema_ids, starting))
 
+    @_usable_settings()
     def _read(self, ranges: Mapping[Partition, range]) -> DataFrame:
         if not ranges:
             return self._spark.createDataFrame([], self._schema)
