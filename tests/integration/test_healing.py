@@ -13,7 +13,7 @@ import streamfit
 from streamfit.cluster.transport import Client, Peer
 from streamfit.protocol.messages import RunCommand, StopNode, Timeout
 from streamfit.protocol.training import PutRows, ReadSnapshot, TakeSnapshot
-from tests import models
+from tests import models, tally
 from tests.integration.harness import are_gone, await_rows, drop, id_csv, node_processes, scrape, tallies
 from tests.support import wait_until
 
@@ -71,7 +71,7 @@ def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_traine
 
 
 def test_a_slow_node_is_left_alone_and_a_frozen_one_is_restarted(make_trainer, gate, tmp_path, drops, checkpoint):
-    trainer = make_trainer(gate.build, stall_timeout="9s")
+    trainer = make_trainer(partial(tally.gated, str(tmp_path)), stall_timeout="9s")
     (tmp_path / "slow").touch()
     drop(drops, "a.csv", id_csv(range(32 * 48)))  # twelve seconds of steps
     trainer.attach(source={"path": drops}, trigger="100ms")
