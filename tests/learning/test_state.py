@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from streamfit import ConfigError
+from streamfit.learning.warm_start import load_weights
 from tests import models
 from tests.learning.harness import Job, cut
 from tests.learning.reference import built, rows
@@ -143,3 +144,23 @@ def test_recent_scores_fade_by_rows(nodes):
     losses = [report.scores["loss"] for report in (first, second)]
     assert second.recent["loss"] == pytest.approx(np.average(losses, weights=[np.exp(-1), 1]), rel=1e-4)
     assert second.overall["loss"] == pytest.approx(np.mean(losses), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [(True, "of_item: has another place.*weights of of_user"), (False, "reads item, and would get weights for user")],
+)
+def test_a_warm_start_refuses_like_embeddings_that_have_changed_places(tmp_path, named, message):
+    def towers(order):
+        inputs = {name: keras.Input((), dtype="int32", name=name) for name in ("user", "item")}
+        rows = [keras.layers.Embedding(5, 2, name=f"of_{name}" if named else None)(inputs[name]) for name in order]
+        model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Add()(rows) * 2))
+        model.compile("sgd", "mse")
+        return model
+
+    (earlier := towers(["user", "item"])).save(file := tmp_path / "earlier.keras")
+
+    with pytest.raises(ConfigError, match=message):
+        load_weights(towers(["item", "user"]), file)
+    load_weights(same := towers(["user", "item"]), file)
+    np.testing.assert_array_equal(same.get_weights()[1], earlier.get_weights()[1])

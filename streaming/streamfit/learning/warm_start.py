@@ -16,6 +16,7 @@ import h5py
 import keras
 
 from streamfit.learning import keras_compat
+from streamfit.learning.wiring import Wiring
 from streamfit.protocol.errors import ConfigError
 from streamfit.store.fingerprint import indented
 
@@ -31,11 +32,12 @@ def load_weights(model: keras.Model, given: Path) -> None:
             with zipfile.ZipFile(given) as archive, archive.open("model.weights.h5") as weights:
                 shapes = _shapes(weights)
                 mappings = list(_other_mappings(archive, model))
+                moved = list(_moved_layers(json.loads(archive.read("config.json")), model))
         except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
             raise ConfigError(f"The `warm_start` file is not a whole Keras 3 model file: {error}") from None
         keras_compat.save_weights(model, built)
         # Keras alone would pass over layers that only the file has.
-        if lines := [*_other_shapes(shapes, _shapes(built)), *mappings]:
+        if lines := [*_other_shapes(shapes, _shapes(built)), *mappings, *moved]:
             raise ConfigError(f"The `warm_start` file does not fit the builder's model:{indented(lines)}")
         keras_compat.load_weights(model, given)
 
@@ -61,6 +63,37 @@ def _other_shapes(given: dict[str, list[int]], built: dict[str, list[int]]) -> I
                 f"weight {index} of {layer.rstrip('/') or 'the model'}: "
                 f"{given.get(path, 'absent')} in the file, {built.get(path, 'absent')} in the builder's model"
             )
+
+
+def _moved_layers(file: dict[str, Any], model: keras.Model) -> Iterator[str]:
+    """Keras pairs layers of one class by their order. This finds those whose name or inputs show another pairing."""
+    listed = file["config"].get("layers", []) if file["class_name"] in ("Functional", "Sequential") else []
+    layers = {each.get("name") or each["config"]["name"]: each for each in listed}
+    inputs = keras.tree.flatten(keras_compat.input_structure(model))
+    wiring = Wiring(model, [each.name for each in inputs if each is not None])
+    for kind in sorted({type(each).__name__ for each in model.layers if each.weights}):
+        theirs = [name for name, each in layers.items() if each["class_name"] == kind]
+        sources = [_inputs_reaching(name, layers) for name in theirs]
+        ours = [each for each in model.layers if type(each).__name__ == kind]
+        for layer, name, reaching in zip(ours, theirs, sources, strict=False):
+            if keras_compat.is_named(layer) and layer.name != name and layer.name in theirs:
+                yield f"{layer.name}: has another place among the layers, and would get the weights of {name}"
+            elif (own := wiring.inputs[id(layer)]) != reaching and own in sources:
+                now, was = (", ".join(sorted(each)) for each in (own, reaching))
+                yield f"{layer.name}: reads {now}, and would get weights for {was}"
+
+
+def _inputs_reaching(name: str, layers: dict[str, Any]) -> set[str]:
+    reached, pending = {name}, [layers[name].get("inbound_nodes")]
+    while pending:
+        if isinstance(node := pending.pop(), list):
+            pending += node
+        elif isinstance(node, dict) and "keras_history" not in node:
+            pending += node.values()
+        elif isinstance(node, dict) and (source := node["keras_history"][0]) not in reached:
+            reached.add(source)
+            pending.append(layers[source].get("inbound_nodes"))
+    return {each for each in reached if layers[each]["class_name"] == "InputLayer"} or {name}
 
 
 def _other_mappings(archive: zipfile.ZipFile, model: keras.Model) -> Iterator[str]:

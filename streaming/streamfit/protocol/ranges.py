@@ -47,15 +47,18 @@ class Position(BaseModel):
         return 0 if self.batch is None else self.batch + 1
 
     def spelled(self, most_files: int | None = _FILES_NAMED) -> str:
+        """Names the range's files or offsets, after its number if that is Spark's own."""
         if self.batch is None:
             return "a new stream"
-        text = f"batch time {self.batch} ms" if self.stream_id == DSTREAM else f"batch {self.batch}"
+        number = f"batch time {self.batch} ms" if self.stream_id == DSTREAM else f"batch {self.batch}"
+        parts = [] if self.stream_id == RANGE_LOG else [number]
         if isinstance(self.end, dict):
             for topic, ends in self.end["offsets"].items():
                 starts = self.start["offsets"].get(topic, {})
-                text += "".join(f", {topic}/{number} {starts.get(number, 0)}..{end}" for number, end in ends.items())
-        elif self.source:
-            text += f" of {self.source}"
+                parts += (f"{topic}/{each} {starts.get(each, 0)}..{end}" for each, end in ends.items())
+            text = ", ".join(parts)
+        else:
+            text = " of ".join(filter(None, [*parts, self.source]))
         if names := [file.name for file in self.files[:most_files]]:
             more = len(self.files) - len(names)
             text += f": {', '.join(names)}" + (f" and {more:,} more" if more else "")

@@ -35,9 +35,9 @@ def require_same_columns(
         built = built | {INPUTS: [[places[column], column, *classes] for _, column, *classes in built[INPUTS]]}
     if changes := list(_column_changes(saved, built, first_columns)):
         raise ConfigError(
-            "The columns of `inputs` or `label`, or their `classes`, differ from those in the checkpoint:"
+            "The model's inputs or labels, their order or their `classes` differ from those in the checkpoint:"
             f"{indented(changes)}\n"
-            "Undo the change, or train under a new checkpoint path, where `warm_start` can bring the weights."
+            "Undo the change, or train the new model under a new checkpoint path."
         )
 
 
