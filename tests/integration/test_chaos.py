@@ -8,6 +8,7 @@ from tests.campaigns.chaos.campaign import Servers, run_campaign
 from tests.campaigns.chaos.faults import Fault
 
 
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_faults_between_kafka_and_hdfs_change_neither_a_tally_nor_a_bit(spark, standalone, hdfs, kafka, tmp_path):
     faults = [
