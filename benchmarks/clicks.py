@@ -11,8 +11,9 @@ from pyspark.sql import DataFrame, SparkSession
 
 import streamfit
 from benchmarks.csv_drops import HAND
-from benchmarks.measuring import report_rates
-from benchmarks.sides import print_phases, watch
+from benchmarks.measuring import compare, headline
+from benchmarks.pages import Result
+from benchmarks.sides import phases, watch
 from tests.services import Kafka
 
 ROWS = 30_000
@@ -28,6 +29,19 @@ def build(table_rows: int = 1 << 20) -> Any:
     words = {name: keras.Input((1,), dtype="string", name=name) for name in IDS}
     ids = layers.Hashing(table_rows)(layers.Concatenate()(list(words.values())))
     features = ops.concatenate([layers.Flatten()(layers.Embedding(table_rows, 16)(ids)), *numbers.values()], axis=1)
+    model = keras.Model(numbers | words, layers.Dense(1, "sigmoid")(layers.Dense(64, "relu")(features)))
+    model.compile(keras.optimizers.Adagrad(0.05), "binary_crossentropy")
+    return model
+
+
+def with_table_per_field(table_rows: int = 1 << 16) -> Any:
+    import keras
+    from keras import layers
+
+    numbers = {name: keras.Input((1,), name=name) for name in NUMBERS}
+    words = {name: keras.Input((1,), dtype="string", name=name) for name in IDS}
+    vectors = [layers.Embedding(table_rows, 16)(layers.Hashing(table_rows)(each)) for each in words.values()]
+    features = layers.Concatenate()([*(layers.Flatten()(each) for each in vectors), *numbers.values()])
     model = keras.Model(numbers | words, layers.Dense(1, "sigmoid")(layers.Dense(64, "relu")(features)))
     model.compile(keras.optimizers.Adagrad(0.05), "binary_crossentropy")
     return model
@@ -52,8 +66,10 @@ def by_hand(spark: SparkSession, kafka: Kafka, topic: str, folder: Path, batches
 
     model, ends = build(), queue.SimpleQueue[float]()
 
-    def on_batch(frame: DataFrame, _: int) -> None:
+    def on_batch(frame: DataFrame, number: int) -> None:
         rows = frame.toPandas()
+        if number == 0:  # it is not timed, and these are enough to trace the step
+            rows = rows.head(1000)
         inputs = {name: tf.constant(rows[[name]].to_numpy()) for name in (*NUMBERS, *IDS)}
         model.fit(
             tf.data.Dataset.from_tensor_slices((inputs, rows.clicked)).batch(256).prefetch(1), shuffle=False, verbose=0
@@ -71,7 +87,7 @@ def by_hand(spark: SparkSession, kafka: Kafka, topic: str, folder: Path, batches
     return np.diff([ends.get_nowait() for _ in range(batches)]).tolist()
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     """Each side works through the same backlog, and its first batch is not timed."""
     with Kafka(folder / "kafka") as kafka:
         topic = kafka.create_topic(partitions=2)
@@ -88,7 +104,7 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
             await_batches = watch(trainer)
             trainer.attach(source=source, trigger=0)
             batches = await_batches(rounds + 1)
-        print_phases(batches[1:])
         seconds = {"streamfit": np.diff([each.manifest.time for each in batches]).tolist()}
         seconds[HAND] = by_hand(spark, kafka, topic, folder, rounds + 1)
-    report_rates(f"Clicks on Kafka, {ROWS:,} rows a micro-batch", ROWS, seconds, {HAND: 4})
+    tables = [compare("Clicks on Kafka", ROWS, seconds, {HAND: 18}), phases({"streamfit": batches[1:]})]
+    return Result(tables, headline(ROWS, seconds, {HAND: "hand-written"}))

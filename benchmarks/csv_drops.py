@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pyspark.sql import SparkSession
 
-from benchmarks.both_libraries import seconds_of
-from benchmarks.measuring import report_rates, time_in_turn
-from benchmarks.sides import Feed, by_hand, from_memory, with_streamfit
+from benchmarks.both_libraries import submitted
+from benchmarks.in_memory import limit
+from benchmarks.measuring import compare, headline, time_in_turn
+from benchmarks.pages import Result
+from benchmarks.sides import Feed, Job, by_hand, phases, with_streamfit
 from tests import models
 from tests.services import Standalone, fashion
 
@@ -20,13 +24,20 @@ TFOS = "TensorFlowOnSpark 2.2.5"
 FIT = "`fit` from memory, defaults"
 
 
-def csv_job(spark: SparkSession, folder: Path, **settings: Any) -> AbstractContextManager[Feed]:
+@cache
+def images() -> tuple[np.ndarray, np.ndarray]:
+    """One micro-batch of pixels and labels."""
+    pixels, labels = fashion.load("train")
+    return pixels[:MICRO_BATCH], labels[:MICRO_BATCH]
+
+
+def csv_job(spark: SparkSession, folder: Path, **settings: Any) -> AbstractContextManager[Job]:
     source = {"columns": ["label", "pixels[784]"]}
     return with_streamfit(spark, folder, models.fashion, source, label="label", batch_size=MINIBATCH, **settings)
 
 
 @contextmanager
-def both_jobs(spark: SparkSession, folder: Path) -> Iterator[tuple[Feed, Feed]]:
+def both_jobs(spark: SparkSession, folder: Path) -> Iterator[tuple[Job, Feed]]:
     schema = ", ".join(["label int", *(f"p{number} int" for number in range(784))])
     model = models.fashion()
 
@@ -42,21 +53,24 @@ def both_jobs(spark: SparkSession, folder: Path) -> Iterator[tuple[Feed, Feed]]:
         yield ours, theirs
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
-    pixels, labels = (each[:MICRO_BATCH] for each in fashion.load("train"))
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
+    pixels, labels = images()
     (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(pixels, labels)))
-    plain, tuned, floats = models.fashion(), models.fashion(), pixels.astype("float32")
-    tuned.compile("adam", tuned.loss, metrics=["accuracy"], steps_per_execution=128, jit_compile=True)
-    with both_jobs(spark, folder) as (ours, theirs), csv_job(spark, folder / "one thread", threads=1) as on_one_thread:
+    plain, floats = models.fashion(), pixels.astype("float32")
+    name, bare = limit(models.fashion, images, MINIBATCH)
+    with (
+        Standalone(folder) as cluster,
+        submitted("train_step.py", file, cluster, folder, original=True, executors=1) as epoch,
+        both_jobs(spark, folder) as (ours, theirs),
+    ):
         sides = {
             "streamfit": lambda: ours([file]),
-            "streamfit with `threads = 1`": lambda: on_one_thread([file]),
             HAND: lambda: theirs([file]),
+            TFOS: epoch,
             FIT: lambda: plain.fit(floats, labels, MINIBATCH, verbose=0),
-            "`fit` from memory, XLA and 128 steps a call": lambda: tuned.fit(floats, labels, MINIBATCH, verbose=0),
-            "The limit": from_memory(models.fashion, {"pixels": pixels, "label": labels}, "label", MINIBATCH),
+            name: bare,
         }
         seconds = time_in_turn(sides, rounds)
-    with Standalone(folder) as cluster:
-        seconds[TFOS] = seconds_of("train_step.py", [file, rounds], cluster, folder, original=True, executors=1)
-    report_rates(f"CSV drops, {MICRO_BATCH:,} rows a micro-batch", MICRO_BATCH, seconds, {HAND: 4, TFOS: 15, FIT: 1.5})
+    speeds = compare("CSV drops", MICRO_BATCH, seconds, {HAND: 7, TFOS: 18, FIT: 1.5})
+    line = headline(MICRO_BATCH, seconds, {HAND: "a hand-written `foreachBatch`", TFOS: "TensorFlowOnSpark"})
+    return Result([speeds, phases({"streamfit": ours.batches[1:]})], line)

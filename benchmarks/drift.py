@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
 from benchmarks.measuring import spread
+from benchmarks.pages import Result, table
 from benchmarks.sides import with_streamfit
 
 FEATURES = 8
@@ -53,12 +54,13 @@ def alarms_on(spark: SparkSession, folder: Path, angles: list[int]) -> list[int]
     return alarms.rows
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     false = alarms_on(spark, folder / "steady", [0] * STEADY_SPELLS)
-    print(f"\nDrift: {len(false)} false alarms in {STEADY_SPELLS * SPELL:,} steady rows")
-    print("\n| The rule turns by | Shifts found | Delay in rows: median (range) |\n|---|---|---|")
+    lines = []
     for turn in TURNS:
         rows = alarms_on(spark, folder / str(turn), [0] + [turn * shift for shift in range(SHIFTS + 1)])
         starts = [SPELL * (2 + shift) for shift in range(SHIFTS)]
         delays = [min(found) - at for at in starts if (found := [each for each in rows if at < each <= at + SPELL])]
-        print(f"| {turn} degrees | {len(delays)} of {SHIFTS} | {spread(delays) if delays else ''} |", flush=True)
+        lines.append([f"{turn} degrees", f"{len(delays)} of {SHIFTS}", spread(delays) if delays else ""])
+    steady = table(["Steady rows", "False alarms"], [[f"{STEADY_SPELLS * SPELL:,}", len(false)]])
+    return Result([steady, table(["The rule turns by", "Shifts found", "Delay in rows"], lines)])

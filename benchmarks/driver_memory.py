@@ -2,12 +2,14 @@
 
 import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 from pyspark.sql import SparkSession
 
+from benchmarks.pages import Result, table
 from tests.integration.harness import Job, Run, drop, id_csv
 from tests.services import Hdfs
 
@@ -27,7 +29,7 @@ def peaks(command: Run) -> tuple[int, int]:
     return found[0], found[1]
 
 
-def measure(place: str, folder: Path, checkpoint: str, megabytes: int) -> None:
+def measure(place: str, folder: Path, checkpoint: str, megabytes: int) -> Iterator[list[str]]:
     with Job(folder, "model:build", source={"max_files_per_batch": 1}, checkpoint={"path": checkpoint}) as job:
         (folder / "model.py").write_text(_BUILDER.format(megabytes))
         for title, files, arguments in (
@@ -39,12 +41,12 @@ def measure(place: str, folder: Path, checkpoint: str, megabytes: int) -> None:
             for name in files:
                 drop(job.drops, f"{name}.csv", id_csv(range(ord(name), 1000)))
             python, jvm = peaks(job.start(*arguments))
-            print(f"| {place} | {title} | {python:,} | {jvm or ''} |", flush=True)
+            yield [place, title, f"{python:,}", f"{jvm or 'none'}"]
 
 
-def run(_: SparkSession, folder: Path, __: int, megabytes: int = 1024) -> None:
-    print(f"\n| A table of {megabytes:,} MB on | Command | The driver's Python, MB | Its JVM, MB |\n|---|---|---|---|")
-    measure("A local disk", folder / "local", "checkpoint", megabytes)
+def run(_: SparkSession, folder: Path, __: int, megabytes: int = 1024) -> Result:
+    rows = list(measure("A local disk", folder / "local", "checkpoint", megabytes))
     (folder / "server").mkdir()
     with Hdfs(folder / "server") as hdfs:
-        measure("HDFS", folder / "hdfs", f"{hdfs.uri}/checkpoint", megabytes)
+        rows += measure("HDFS", folder / "hdfs", f"{hdfs.uri}/checkpoint", megabytes)
+    return Result([table(["Checkpoint on", "Command", "Python, MB", "JVM, MB"], rows)])

@@ -14,6 +14,7 @@ import pandas as pd
 from pyspark.sql import SparkSession
 
 from benchmarks.measuring import IMAGES
+from benchmarks.pages import Result, table
 from streamfit.cli.demo.template import model as demo
 
 BLOCK = 256
@@ -100,20 +101,19 @@ def plot(flights: pd.DataFrame, sides: dict[str, np.ndarray]) -> None:
     figure.savefig(PLOT, dpi=110, metadata={"Software": None})
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     flights = load()
     january, rest = flights[flights.month == 1], (flights.month > 1).to_numpy()
     ours, theirs = best_on(january, with_keras, OURS), best_on(january, with_vowpal_wabbit, THEIRS)
-    print(f"\nBest of {len(OURS)} and of {len(THEIRS)} settings on January: {ours}; {theirs}")
     sides = {
         "The demo's model": with_keras(flights, {}),
         "The same, frozen after January": with_keras(flights, {}, learns_until=len(january)),
         "Vowpal Wabbit": with_vowpal_wabbit(flights, theirs),
     }
     plot(flights, sides)
-    sides["The demo's model with January's best settings"] = with_keras(flights, ours)
-    sides["The same without its fast weights, at a rate of 2"] = with_keras(flights, {"rate": 2.0, "fast_rate": 0})
+    sides[f"Vowpal Wabbit with the best of its {len(THEIRS)}: `{theirs}`"] = sides.pop("Vowpal Wabbit")
     sides["Vowpal Wabbit, `--sgd --power_t 0 -l 0.01`"] = with_vowpal_wabbit(flights, "--sgd --power_t 0 -l 0.01")
-    print("\n| Side | Progressive AUC from February on |\n|---|---|")
-    for name, scores in sides.items():
-        print(f"| {name} | {auc(flights.late[rest], scores[rest]):.4f} |", flush=True)
+    sides[f"The demo's model with the best of its {len(OURS)} settings"] = with_keras(flights, ours)
+    sides["The demo's model without its fast weights"] = with_keras(flights, {"rate": 2.0, "fast_rate": 0})
+    rows = [[name, f"{auc(flights.late[rest], scores[rest]):.4f}"] for name, scores in sides.items()]
+    return Result([table(["Side", "AUC from February on"], rows)])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from pyspark.sql import SparkSession
 
+from benchmarks.pages import table
 from streamfit.cli.session import spark_session
 from tests.services import spark_kafka_jars
 
@@ -42,32 +43,51 @@ def local_spark() -> AbstractContextManager[SparkSession]:
     return spark_session(conf, verbose=False)
 
 
+def seconds_of(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
 def time_in_turn(sides: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
     """Seconds for each round of each side, after one round that warms it up."""
-    seconds: dict[str, list[float]] = {name: [] for name in sides}
-    for _ in range(rounds + 1):
-        for name, side in sides.items():
-            started = time.perf_counter()
-            side()
-            seconds[name].append(time.perf_counter() - started)
-    return {name: times[1:] for name, times in seconds.items()}
+    turns = [{name: seconds_of(side) for name, side in sides.items()} for _ in range(rounds + 1)]
+    return {name: [turn[name] for turn in turns[1:]] for name in sides}
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def report_rates(title: str, rows: int, seconds: Mapping[str, Sequence[float]], aims: Mapping[str, float]) -> None:
-    """The first side is ours. `aims` are the ratios to reach, by side."""
-    ours = statistics.median(next(iter(seconds.values())))
-    print(f"\n{title}\n\n| Side | Rows/s: median (range) | streamfit's ratio | Aim |\n|---|---|---|---|")
-    for name, times in seconds.items():
-        ratio = statistics.median(times) / ours
-        print(
-            f"| {name} | {spread([rows / each for each in times])} | {ratio:.2f} | {aims.get(name, '')} |", flush=True
-        )
-        if name in aims:
-            _reached[f"{title.partition(',')[0]}: against {name.replace('`', '')}"] = ratio, aims[name]
+def ratio(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    """How many times as fast the first side is, from each side's seconds."""
+    return statistics.median(theirs) / statistics.median(ours)
+
+
+def judged(value: float, aim: float, *, at_most: bool = False) -> str:
+    is_met = value <= aim if at_most else value >= aim
+    return f"{'at most ' * at_most}{aim:g}: {'met' if is_met else '**missed**'}"
+
+
+def compare(title: str, rows: int, seconds: Mapping[str, Sequence[float]], aims: Mapping[str, float]) -> str:
+    """A table of the sides' speeds. The first side is ours, and `aims` are the ratios to reach, by side."""
+    (name, ours), *others = seconds.items()
+    lines = [[name, spread([rows / each for each in ours]), "", ""]]
+    for name, theirs in others:
+        gain = ratio(ours, theirs)
+        verdict = judged(gain, aims[name]) if name in aims else ""
+        lines.append([name, spread([rows / each for each in theirs]), f"{gain:.2f}", verdict])
+        if verdict:
+            _reached[f"{title.partition(',')[0]}: against {name.replace('`', '')}"] = gain, aims[name]
+    return table([title, "Rows/s", "Our ratio", "Aim"], lines)
+
+
+def headline(rows: int, seconds: Mapping[str, Sequence[float]], baselines: Mapping[str, str]) -> str:
+    """The README's line for a comparison. `baselines` gives the words for each side that it names."""
+    ours = next(iter(seconds.values()))
+    gains = [(ratio(ours, seconds[side]), words) for side, words in baselines.items()]
+    against = ", ".join(f"{gain:.{1 if gain > 2 else 2}f} times {words}" for gain, words in gains)
+    return f"{round(rows / statistics.median(ours), -2):,.0f} rows/s: {against}"
 
 
 def chart(file: Path) -> None:

@@ -7,12 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 
-from benchmarks.measuring import report_rates, time_in_turn
-from benchmarks.sides import from_memory, with_streamfit
+from benchmarks.csv_drops import MICRO_BATCH, MINIBATCH, images
+from benchmarks.in_memory import limit
+from benchmarks.measuring import compare, time_in_turn
+from benchmarks.pages import Result
+from benchmarks.sides import phases, with_streamfit
 from tests import models
 from tests.services import fashion
 
-ROWS = 30_000
 SOURCE = {"format": "parquet"}
 
 
@@ -34,11 +36,12 @@ def write_images(file: Path, rows: int) -> Path:
     return file
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
-    file = write_images(folder / "rows.parquet", ROWS)
-    columns = dict(zip(("pixels", "label"), (each[:ROWS] for each in fashion.load("train")), strict=True))
-    for title, build, aim in (("Parquet images", models.fashion, 0.45), ("A small CNN on them", cnn, 0.85)):
-        with with_streamfit(spark, folder / build.__name__, build, SOURCE, label="label", batch_size=64) as ours:
-            sides = {"streamfit": lambda: ours([file]), "The limit": from_memory(build, columns, "label", 64)}
-            seconds = time_in_turn(sides, rounds)
-        report_rates(title, ROWS, seconds, {"The limit": aim})
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
+    file, tables, batches = write_images(folder / "rows.parquet", MICRO_BATCH), [], {}
+    for title, build, aim in (("Parquet images", models.fashion, 0.5), ("A small CNN on them", cnn, 0.85)):
+        name, bare = limit(build, images, MINIBATCH)
+        with with_streamfit(spark, folder / title, build, SOURCE, label="label", batch_size=MINIBATCH) as ours:
+            seconds = time_in_turn({"streamfit": lambda: ours([file]), name: bare}, rounds)
+        tables.append(compare(title, MICRO_BATCH, seconds, {name: aim}))
+        batches[title] = ours.batches[1:]
+    return Result([*tables, phases(batches)])

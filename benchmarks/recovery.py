@@ -1,6 +1,7 @@
 """How long training pauses when one of two nodes is killed in a stream that never runs dry."""
 
 import logging
+import statistics
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from pyspark.sql import SparkSession
 
 import streamfit
 from benchmarks.measuring import spread
+from benchmarks.pages import Result, table
 from benchmarks.sides import drop
 from tests import models
 from tests.integration.harness import node_processes
@@ -16,7 +18,7 @@ from tests.services import fashion
 ROWS = 1000
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     pixels, labels = fashion.load("t10k")
     (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(pixels[:ROWS], labels[:ROWS])))
     (drops := folder / "drops").mkdir()
@@ -44,4 +46,5 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
                 trainer.await_termination(timeout=0.01)
             await_commit()
             pauses.append(time.perf_counter() - killed)
-    print(f"\nFrom a node's death to the next commit, with 2 workers: {spread(pauses, 1)} s", flush=True)
+    rows = [["From a node's death to the next commit", spread(pauses, 1)]]
+    return Result([table(["With 2 workers", "Seconds"], rows)], f"{statistics.median(pauses):.1f} s")

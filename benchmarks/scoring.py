@@ -9,7 +9,8 @@ import pyarrow.parquet as pq
 from pyspark.sql import SparkSession, types
 
 import streamfit
-from benchmarks.measuring import report_rates, time_in_turn
+from benchmarks.measuring import compare, time_in_turn
+from benchmarks.pages import Result
 from tests import models
 from tests.services import fashion
 
@@ -21,7 +22,7 @@ def load(path: str) -> Any:
     return lambda pixels: model.serve(pixels).numpy()
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     from pyspark.ml.functions import predict_batch_udf
 
     pixels, _ = fashion.load("train")
@@ -36,5 +37,6 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> None:
         "`predict_batch_udf`": frame.select(udf("pixels")),
     }
     sides = {name: each.write.format("noop").mode("append").save for name, each in scored.items()}
-    report_rates("Scoring", len(pixels), time_in_turn(sides, rounds), {"`predict_batch_udf`": 1})
+    seconds = time_in_turn(sides, rounds)
     frame.unpersist()
+    return Result([compare("Scoring", len(pixels), seconds, {"`predict_batch_udf`": 1})])

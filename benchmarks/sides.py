@@ -3,20 +3,16 @@
 import itertools
 import queue
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from pyspark.sql import DataFrame, SparkSession
 
 import streamfit
-from streamfit.config.settings import ModelSettings
+from benchmarks.pages import table
 from streamfit.observability.state import BatchDone
-from streamfit.protocol.schedule import Schedule
-from streamfit.protocol.schema import to_fields
-from streamfit_connectors.records.contract import Column
 
 TRIGGER_MS = 50
 Feed = Callable[[Sequence[Path]], Any]
@@ -45,59 +41,48 @@ def watch(trainer: streamfit.Trainer) -> Callable[[int], list[BatchDone]]:
     return await_batches
 
 
-def print_phases(batches: Sequence[BatchDone]) -> None:
-    means = {name: statistics.median(each.phases[name] for each in batches) for name in batches[0].phases}
-    phases = ", ".join(f"{name} {1000 * seconds:.0f}" for name, seconds in means.items())
-    whole = statistics.median(each.seconds for each in batches)
-    print(f"\nMedian ms of a batch from its plan to its commit: {1000 * whole:.0f} ({phases})")
+def phases(sides: Mapping[str, Sequence[BatchDone]]) -> str:
+    """A table of where each side's micro-batches spent their time."""
+    names, rows = list(next(iter(sides.values()))[0].phases), []
+    for side, batches in sides.items():
+        seconds = zip(*([*map(each.phases.get, names), each.seconds] for each in batches), strict=True)
+        rows.append([side, *(f"{1000 * statistics.median(each):,.0f}" for each in seconds)])
+    return table(["Median ms of a micro-batch", *map(str.capitalize, names), "From plan to commit"], rows)
 
 
-def from_memory(
-    build: Callable[[], Any], columns: dict[str, np.ndarray], label: str, batch_size: int
-) -> Callable[[], None]:
-    """The limit: our own graph loop with its guard, on arrays, with XLA if that is faster."""
-    from streamfit.learning.binding import bind
-    from streamfit.learning.collectives import Group
-    from streamfit.learning.learner import Learner
+class Job:
+    """A running trainer. Calling it drops files, and returns their micro-batches once they are committed."""
 
-    settings = ModelSettings(label=label, batch_size=batch_size)
-    fields = [Column(name, values.dtype.name, values.shape[1:]) for name, values in columns.items()]
-    model, signature = bind(build(), build, fields, settings)
-    learner = Learner(model, signature, to_fields(fields), settings, Group(), sync_every=1)
-    arrays = [columns[each.name].astype(each.dtype).reshape(-1, *each.shape) for each in signature.columns]
-    xla = learner.xla_is_faster([array[:1] for array in arrays])
-    (schedule := Schedule(0, 1, batch_size)).add(len(arrays[0]), 0)
-    step_plan = schedule.take(len(arrays[0]), final=True)
+    def __init__(self, trainer: streamfit.Trainer, drops: Path) -> None:
+        self.trainer, self.drops = trainer, drops
+        self.await_batches = watch(trainer)
+        self.batches: list[BatchDone] = []
 
-    def train() -> None:
-        learner.begin(xla)
-        learner.run(arrays, step_plan, 0)
-        learner.finish()
-
-    return train
+    def __call__(self, files: Sequence[Path]) -> list[BatchDone]:
+        drop(files, self.drops)
+        self.batches += self.await_batches(len(files))
+        return self.batches[-len(files) :]
 
 
 @contextmanager
 def with_streamfit(
-    spark: SparkSession, folder: Path, build: Callable[[], Any], source: dict[str, Any], **settings: Any
-) -> Iterator[Feed]:
-    """Its `trainer` is the feed's attribute."""
+    spark: SparkSession,
+    folder: Path,
+    build: Callable[[], Any],
+    source: dict[str, Any],
+    files_per_batch: int | None = 1,
+    **settings: Any,
+) -> Iterator[Job]:
+    """`files_per_batch` of None leaves that setting at its default."""
     (drops := folder / "drops").mkdir(parents=True)
+    limit = {"max_files_per_batch": files_per_batch} if files_per_batch else {}
     with streamfit.Trainer(spark, build, checkpoint=folder / "checkpoint", metrics_port=0, **settings) as trainer:
-        await_batches, batches = watch(trainer), list[BatchDone]()
-        trainer.attach(source={"path": drops, "max_files_per_batch": 1} | source, trigger=f"{TRIGGER_MS}ms")
-
-        def feed(files: Sequence[Path]) -> list[BatchDone]:
-            drop(files, drops)
-            batches.extend(await_batches(len(files)))
-            return batches[-len(files) :]
-
-        vars(feed)["trainer"] = trainer
-        yield feed
+        job = Job(trainer, drops)
+        trainer.attach(source={"path": drops} | limit | source, trigger=f"{TRIGGER_MS}ms")
+        yield job
         rows = trainer.status()["rows"]
         if rows["trained"] != rows["read"]:
             raise RuntimeError(f"Not every row was trained: {rows}")
-        print_phases(batches)
 
 
 @contextmanager

@@ -5,7 +5,9 @@ from pathlib import Path
 from pyspark.sql import SparkSession
 
 from benchmarks.csv_drops import HAND, both_jobs, csv_job
-from benchmarks.measuring import report_rates, time_in_turn
+from benchmarks.measuring import compare, time_in_turn
+from benchmarks.pages import Result
+from benchmarks.sides import phases
 from tests.services import fashion
 
 BATCHES = 10
@@ -19,16 +21,16 @@ def write_rows(folder: Path) -> Path:
 
 def warm_up(spark: SparkSession, folder: Path) -> None:
     """A new JVM spends half a second of each micro-batch compiling Spark, which a service soon leaves behind."""
-    print(f"\nWarming the JVM with {WARM_UP_BATCHES} micro-batches", flush=True)
     file = write_rows(folder)
     with csv_job(spark, folder) as feed:
         for _ in range(WARM_UP_BATCHES // BATCHES):
             feed([file] * BATCHES)
 
 
-def run(spark: SparkSession, folder: Path, rounds: int) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     file = write_rows(folder)
     with both_jobs(spark, folder) as (ours, theirs):
         sides = {"streamfit": lambda: ours([file] * BATCHES), HAND: lambda: theirs([file] * BATCHES)}
         seconds = time_in_turn(sides, rounds)
-    report_rates("64-row micro-batches", 64 * BATCHES, seconds, {HAND: 2})
+    speeds = compare("64-row micro-batches", 64 * BATCHES, seconds, {HAND: 8})
+    return Result([speeds, phases({"streamfit": ours.batches[BATCHES:]})])

@@ -16,6 +16,7 @@ from unittest.mock import patch
 
 from pyspark.sql import SparkSession
 
+from benchmarks import pages
 from benchmarks.measuring import spread
 from benchmarks.sides import with_streamfit
 from streamfit.engine.batches import BatchTrainer
@@ -60,10 +61,10 @@ def timing(method: str) -> Iterator[list[float]]:
         yield seconds
 
 
-def run(spark: SparkSession, folder: Path, rounds: int, megabytes: int = 512) -> None:
+def run(spark: SparkSession, folder: Path, rounds: int, megabytes: int = 512) -> pages.Result:
     (file := folder / "rows.csv").write_text(id_csv(range(32)))
-    lines = []
-    for build in (table, dense):
+    lines, shares = [], []
+    for title, build in (("An embedding table with Adagrad", table), ("A dense network with Adam", dense)):
         with (
             patch("streamfit.engine.workers.next_delta", lambda _: None),
             timing("train") as trains,
@@ -76,6 +77,7 @@ def run(spark: SparkSession, folder: Path, rounds: int, megabytes: int = 512) ->
         slowing = [beside - alone for alone, beside in zip(trains[2::2], trains[3::2], strict=True)]
         pause = statistics.median(snapshots[2::2]) + max(statistics.median(slowing), 0)
         cells = [spread(seconds, 2) for seconds in (snapshots[2::2], slowing, commits[2::2])]
-        lines.append(f"| {build.__name__} | {' | '.join(cells)} | {pause / statistics.median(commits[2::2]):.2f} |")
-    print(f"\n| {megabytes} MB of | Snapshot, s | Next batch slower by, s | Commit, s | Both pauses over the commit |")
-    print("|---|---|---|---|---|", *lines, sep="\n", flush=True)
+        shares.append(pause / statistics.median(commits[2::2]))
+        lines.append([title, *cells, f"{shares[-1]:.2f}"])
+    header = ["State", "Snapshot, s", "Next batch slower by, s", "Commit, s", "Pauses over the commit's time"]
+    return pages.Result([pages.table(header, lines)], f"{min(shares):.2f} to {max(shares):.2f} of the commit's time")

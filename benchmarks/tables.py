@@ -8,6 +8,7 @@ from pyspark.sql import SparkSession
 
 from benchmarks import clicks
 from benchmarks.measuring import spread
+from benchmarks.pages import Result, table
 from benchmarks.sides import Feed, with_streamfit
 from streamfit.store.deltas import KINDS
 from streamfit.store.manifest import Manifest
@@ -28,7 +29,7 @@ def written_by(commit: Manifest) -> int:
     return sum(part.size for part in commit.parts.values() if part.file.startswith(f"parts/{commit.sequence:012}"))
 
 
-def run(spark: SparkSession, folder: Path, _: int) -> None:
+def run(spark: SparkSession, folder: Path, _: int) -> Result:
     (file := folder / "rows.json").write_bytes(b"\n".join(clicks.events(ROWS)))
     lines = []
     for bits in (18, 20, 22):
@@ -38,6 +39,6 @@ def run(spark: SparkSession, folder: Path, _: int) -> None:
         times = 1000 * np.diff([each.time for each in commits])
         full, mean = written_by(commits[0]), np.mean([written_by(each) for each in commits[1:]])
         cells = (len(times), f"{times.mean():.0f}", spread(times.tolist()), f"{full / 2**20:.0f}", f"{full / mean:.0f}")
-        lines.append(f"| 2^{bits} | {' | '.join(map(str, cells))} |")
-    print("\n| Table rows | Batches in a cycle | Mean ms | Median (range) | Full, MB | Times fewer bytes |")
-    print("|---|---|---|---|---|---|", *lines, sep="\n", flush=True)
+        lines.append([f"2^{bits}", *cells])
+    header = ["Table rows", "Batches in a cycle", "Mean ms a batch", "Median (range)", "Full commit, MB"]
+    return Result([table([*header, "Times fewer bytes"], lines)])

@@ -1,20 +1,16 @@
-import json
 import time
+from pathlib import Path
 
-WARM_UP_SECONDS = 12
 
-
-def time_epochs(cluster, rows, rounds):
-    """The warm-up is by time, as the executors' JVMs take that long to compile themselves, whichever side runs."""
-
-    def epoch():
-        started = time.perf_counter()
+def train_on_order(cluster, rows, path):
+    """Trains an epoch whenever the file says "train", and then removes it, so that another side can run between."""
+    order = Path(path)
+    while True:
+        while not order.exists():
+            time.sleep(0.01)
+        if order.read_text() != "train":
+            break
         cluster.train(rows, 1)
-        return time.perf_counter() - started
-
-    warm = 0
-    while warm < WARM_UP_SECONDS:
-        warm += epoch()
-    seconds = [epoch() for _ in range(rounds)]
+        order.unlink()
+    order.unlink()
     cluster.shutdown()
-    print("Seconds:", json.dumps(seconds), flush=True)

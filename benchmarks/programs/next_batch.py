@@ -2,7 +2,7 @@
 
 import sys
 
-from epochs import time_epochs
+from epochs import train_on_order
 from pyspark import SparkContext
 from tensorflowonspark import TFCluster, TFNode
 
@@ -18,4 +18,4 @@ if __name__ == "__main__":
     rows = sc.textFile(sys.argv[1], 2).map(lambda line: list(map(int, line.split(",")[1:]))).cache()
     rows.count()
     cluster = TFCluster.run(sc, drain, {}, 2, 0, input_mode=TFCluster.InputMode.SPARK)
-    time_epochs(cluster, rows, rounds=int(sys.argv[2]))
+    train_on_order(cluster, rows, sys.argv[2])

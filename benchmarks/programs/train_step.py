@@ -2,7 +2,7 @@
 
 import sys
 
-from epochs import time_epochs
+from epochs import train_on_order
 from pyspark import SparkContext
 from tensorflowonspark import TFCluster, TFNode
 
@@ -32,4 +32,4 @@ if __name__ == "__main__":
     sc = SparkContext.getOrCreate()
     rows = sc.textFile(sys.argv[1]).map(parse).coalesce(1)  # each partition ends with a wait of up to a second
     cluster = TFCluster.run(sc, train, {}, 1, 0, input_mode=TFCluster.InputMode.SPARK)
-    time_epochs(cluster, rows, rounds=int(sys.argv[2]))
+    train_on_order(cluster, rows, sys.argv[2])
