@@ -5,10 +5,8 @@ real ones. `python -m tests.tally` is the real command with nodes of this kind.
 """
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from multiprocessing.connection import Client, Listener
 from unittest.mock import patch
 
 import numpy as np
@@ -21,7 +19,6 @@ from streamfit.store.matching import match
 from streamfit.worker.training import BoundModel, Training
 from streamfit_connectors.records.contract import Column
 from tests import models
-from tests.support import wait_until
 
 PROGRAM = "tests.tally:TallyTraining"
 
@@ -50,40 +47,12 @@ def on_nodes():
     return patch("streamfit.engine.workers._PROGRAM", PROGRAM)
 
 
-class Group:
-    """The nodes, joined through the chief. As in a collective, each waits for all the others."""
-
-    def __init__(self, rank, addresses):
-        host, _, port = addresses[0].rpartition(":")
-        self._is_chief, self._peers = rank == 0, []
-
-        def connect():
-            with suppress(ConnectionRefusedError):
-                return Client((host, int(port)), authkey=b"tally")
-
-        if not self._is_chief:
-            self._peers = [wait_until(connect)]
-        elif len(addresses) > 1:
-            with Listener((host, int(port)), backlog=len(addresses), authkey=b"tally") as listener:
-                self._peers = [listener.accept() for _ in addresses[1:]]
-
-    def gather(self, value):
-        """Every node's value."""
-        if not self._is_chief:
-            self._peers[0].send(value)
-            return self._peers[0].recv()
-        values = [value, *(peer.recv() for peer in self._peers)]
-        for peer in self._peers:
-            peer.send(values)
-        return values
-
-
 class TallyLearner:
     """A row's loss is its id's weight, so a step of SGD takes one from that weight."""
 
-    def __init__(self, tally, record, settings, group):
+    def __init__(self, tally, record, settings, ring):
         self._record = record
-        self._on_step, self._settings, self._group = tally.on_step, settings, group
+        self._on_step, self._settings, self._ring = tally.on_step, settings, ring
         self._weights = np.zeros((tally.size, 1), np.float32)
         self._totals = {"recent": np.zeros(2), "overall": np.zeros(2)}
         self.progress = 0
@@ -110,11 +79,11 @@ class TallyLearner:
             self._losses.append(StepLoss(loss * self._settings.batch_size, rows))
             self._sums += (loss * (total if self._learns else rows), rows)  # as Keras tracks a summed loss
             if self._learns:
-                np.subtract.at(self._weights, np.concatenate(self._group.gather(ids)), 1)
+                np.subtract.at(self._weights, np.concatenate(self._ring.all_gather(ids)), 1)
             self.progress += 1
 
     def finish(self):
-        sums = np.sum(self._group.gather(self._sums), 0)
+        sums = self._ring.all_reduce(self._sums)
         spans = {"scores": sums}
         if self._learns:
             fading = math.exp(-sums[1] / self._settings.score_window)
@@ -129,7 +98,6 @@ class TallyLearner:
 
 class TallyTraining(Training):
     def build(self):
-        self._group = Group(self.job.rank, self.job.addresses)
         self._tally = self.job.builder.load(self.runner.folder)()
 
     def bind(self, fields):
@@ -149,13 +117,13 @@ class TallyTraining(Training):
                 Entry(key=OPTIMIZER, role="layer", holds="SGD", name="optimizer"),
             ),
         )
-        return TallyLearner(self._tally, record, settings, self._group), BoundModel(signature, record)
+        return TallyLearner(self._tally, record, settings, self.ring), BoundModel(signature, record)
 
     def warm_start(self, keras_file):
         raise NotImplementedError("Only Keras can read its files: use `models.tally`.")
 
     def is_transient(self, error):
-        return isinstance(error, EOFError | ConnectionError)
+        return False
 
 
 if __name__ == "__main__":

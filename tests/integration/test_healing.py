@@ -150,5 +150,5 @@ def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_
         for each in process.net_connections()
         if each.status == psutil.CONN_LISTEN
     }
-    assert listening == {node.program.peer.port, node.supervisor.peer.port}  # a lone worker opens none of TensorFlow's
+    assert listening == {node.program.peer.port, node.supervisor.peer.port}  # the ring's closes once the nodes have met
     assert all(node.program.peer.token not in " ".join(each.cmdline()) for each in node_processes(trainer)[0])

@@ -51,7 +51,9 @@ class Nodes(Cluster):
         super().__init__([Node(rank, each, token, limits) for rank, each in enumerate(launched)], Halt())
         self.size = size
         self.broken = False
-        self.addresses = [f"127.0.0.1:{port}" for port in self.everywhere(messages.FindFreePort())]
+
+    def open_ports(self):
+        return [f"127.0.0.1:{port}" for port in self.everywhere(messages.FindFreePort())]
 
     def each(self, action):
         """A failure on every node leaves them fit for the next test. On only some, the rest may wait for ever."""
@@ -121,7 +123,8 @@ class Job:
         self.settings = settings(workers=nodes.size, **keywords)
         self.builder = code(builder)
         self.fields = fields_of(sample)
-        nodes.each(lambda node: nodes.command(node, Start(node.rank, nodes.addresses, self.builder, self.settings)))
+        addresses = nodes.open_ports()
+        nodes.each(lambda node: nodes.command(node, Start(node.rank, addresses, self.builder, self.settings)))
         bound = nodes.everywhere(Bind(self.fields))[0]
         self.signature, self.record = bound.signature, bound.record
 

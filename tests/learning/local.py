@@ -32,7 +32,9 @@ class _InProcess(Training):
 
     def __init__(self, job, all_settings):
         self._job, self._folder = job, TemporaryDirectory()
-        super().__init__(SimpleNamespace(folder=Path(self._folder.name), handlers={}))
+        super().__init__(
+            SimpleNamespace(folder=Path(self._folder.name), handlers={}, config=SimpleNamespace(host="", token=""))
+        )
         self.send(Start(0, [""], None, all_settings))
         self.send(Bind(job.fields))
 

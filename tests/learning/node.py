@@ -1,6 +1,5 @@
 """The real training program, made to serve many jobs in one process, and to answer questions about its learner."""
 
-import functools
 import pickle
 
 import tensorflow as tf
@@ -9,10 +8,6 @@ from tensorflow.python.framework.config import disable_op_determinism
 from streamfit.cluster.transport import sign
 from streamfit.worker import keras_training
 from tests.learning.harness import Ask, FetchAnswer
-
-# A process can join only one group, so each job gets the same.
-_join = functools.cache(keras_training.Group)
-keras_training.Group = lambda rank, addresses: _join(rank, tuple(addresses))
 
 
 class Reusable(keras_training.KerasTraining):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor
@@ -57,7 +58,7 @@ class Averaging:
         # An average would round the learning rate, and make no sense of a counter.
         averaged = [each.value for each in dense if is_float(each) and len(each.shape)]
         greatest = [each.value for each in dense if not (is_float(each) and len(each.shape))]
-        values = self._means(averaged, share) + self._group.reduce(greatest, tf.float64, "Max")
+        values = self._means(averaged, share) + self._group.reduce(greatest, tf.float64, np.maximum)
         for variable, value in zip([*averaged, *greatest], values, strict=True):
             variable.assign(value)
         for table, _ in self._tables:
@@ -70,12 +71,6 @@ class Averaging:
         return self._group.reduce([tf.cast(share, each.dtype) * each for each in values], self._dtype)
 
     def _row_means(self, rows: Tensor, values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        group = self._group
-        (counts,) = group.reduce(
-            [tf.one_hot(group.rank, group.size, dtype=tf.int32)[:, None] * tf.size(rows)], tf.float64
-        )
-        (everyones,) = group.gather(
-            [tf.IndexedSlices(tf.cast(share, values.dtype) * values, rows)], counts, self._dtype
-        )
+        (everyones,) = self._group.gather([tf.IndexedSlices(tf.cast(share, values.dtype) * values, rows)], self._dtype)
         rows, _, sums = merged(everyones.indices, everyones.values)
         return rows, sums

@@ -1,112 +1,69 @@
-"""The group of nodes, and the fused exchanges within it."""
+"""The ring's exchanges, as operations on tensors."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import tensorflow_server_pb2
-from tensorflow.python.eager import context
 
+from streamfit.cluster.ring import Ring
 from streamfit.learning import Tensor
-
-_GROUP_KEY = 1
-_SMALLEST_GATHER_BITS = 8
 
 
 class Group:
-    """The nodes that train one model, as one of them sees them.
+    """The nodes that train one model, as one of them sees them. Its exchanges can be traced, but not by XLA."""
 
-    Every node must trace the same exchanges in the same order, because that order numbers them.
-    No exchange has a timeout, which would hold two threads until it expired. The driver owns the deadlines.
-    """
+    def __init__(self, ring: Ring | None = None) -> None:
+        self.ring = ring or Ring()
+        self.rank, self.size = self.ring.rank, self.ring.size
+        # A Python operation lasts only as long as the function that traced it, so these are kept here.
+        self._all_reduce = tf.function(self._reduce_flat, autograph=False)
+        self._all_gather = tf.function(self._gather_rows, autograph=False, reduce_retracing=True)
 
-    def __init__(self, rank: int = 0, addresses: Sequence[str] = ("",)) -> None:
-        self.rank = rank
-        self.size = len(addresses)
-        self._keys = itertools.count(64, 64)
-        if self.size > 1:
-            _join(rank, addresses)
-            with tf.device("CPU:0"):
-                self._order = tf.Variable(0.0, trainable=False)
-
-    def reduce(self, tensors: Sequence[Tensor], dtype: tf.DType, merge: str = "Add") -> list[Tensor]:
+    def reduce(self, tensors: Sequence[Tensor], dtype: tf.DType, merge: np.ufunc = np.add) -> list[Tensor]:
         """Combines tensors of fixed shapes, in one message."""
         if not tensors:
             return []
-        flat = tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
-        with tf.device("CPU:0"):
-            flat = tf.raw_ops.CollectiveReduceV2(
-                input=flat, merge_op=merge, final_op="Id", **self._instance(next(self._keys))
-            )
-        pieces = tf.split(flat, [tensor.shape.num_elements() for tensor in tensors])
-        return [
-            tf.cast(tf.reshape(piece, tensor.shape), tensor.dtype)
-            for piece, tensor in zip(pieces, tensors, strict=True)
-        ]
+        return unpack(self._all_reduce(pack(tensors, dtype), merge.__name__), tensors)
 
-    def gather(self, slices: Sequence[tf.IndexedSlices], counts: Tensor, dtype: tf.DType) -> list[tf.IndexedSlices]:
-        """Every node's slices, unmerged. `counts[node, i]` is the length of that node's `slices[i]`."""
+    def gather(self, slices: Sequence[tf.IndexedSlices], dtype: tf.DType) -> list[tf.IndexedSlices]:
+        """Every node's slices in the order of their ranks, unmerged."""
         if not slices:
             return []
-        words_per_value = dtype.size // 4
-        widths = [each.values.shape[1:].num_elements() * words_per_value for each in slices]
-        words = tf.concat(
-            [tf.cast(each.indices, tf.int32) for each in slices]
-            + [tf.reshape(tf.bitcast(tf.cast(each.values, dtype), tf.int32), [-1]) for each in slices],
-            0,
+        indices, values = self._all_gather(
+            [tf.cast(each.indices, tf.int32) for each in slices], [tf.cast(each.values, dtype) for each in slices]
         )
-        lengths = tf.concat([counts, counts * widths], 1)
-        used = tf.reduce_sum(lengths, 1)
-        gathered = self._gather_padded(words, tf.reduce_max(used))
-        nodes = [
-            tf.split(gathered[rank, : used[rank]], lengths[rank], num=2 * len(slices)) for rank in range(self.size)
+        return [
+            tf.IndexedSlices(
+                tf.cast(tf.reshape(flat, [-1, *each.values.shape[1:]]), each.dtype), rows, each.dense_shape
+            )
+            for each, rows, flat in zip(slices, indices, values, strict=True)
         ]
-        result = []
-        for index, each in enumerate(slices):
-            values = tf.concat([node[len(slices) + index] for node in nodes], 0)
-            values = tf.bitcast(tf.reshape(values, [-1, 2]) if words_per_value == 2 else values, dtype)
-            values = tf.cast(tf.reshape(values, [-1, *each.values.shape[1:]]), each.dtype)
-            indices = tf.concat([node[index] for node in nodes], 0)
-            result.append(tf.IndexedSlices(values, indices, each.dense_shape))
-        return result
 
-    def _gather_padded(self, words: Tensor, longest: Tensor) -> Tensor:
-        """An instance keeps the shape that it first saw, so there is one for each power of two."""
-        sizes = tf.constant([1 << bits for bits in range(_SMALLEST_GATHER_BITS, 31)])
-        choice = tf.reduce_sum(tf.cast(sizes < longest, tf.int32))
-        padded = tf.pad(words, [[0, sizes[choice] - tf.size(words)]])
-        with tf.device("CPU:0"):
-            gathered = tf.raw_ops.CollectiveGatherV2(input=padded, **self._instance(next(self._keys) + choice))
-        return tf.reshape(gathered, [self.size, -1])
+    def _reduce_flat(self, flat: Tensor, merge: str) -> Tensor:
+        return tf.numpy_function(lambda mine: self.ring.all_reduce(mine, getattr(np, merge)), [flat], flat.dtype)
 
-    def _instance(self, key: Tensor) -> dict[str, Any]:
-        return {
-            "group_size": self.size,
-            "group_key": _GROUP_KEY,
-            "instance_key": key,
-            "ordering_token": [self._order.handle],
-            "communication_hint": "ring",
-        }
+    def _gather_rows(self, indices: list[Tensor], values: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        tensors = [*indices, *values]
+        gathered = tf.numpy_function(self._concatenate, tensors, [each.dtype for each in tensors])
+        flat = [tf.reshape(each, [-1]) for each in gathered]
+        return flat[: len(indices)], flat[len(indices) :]
+
+    def _concatenate(self, *arrays: np.ndarray) -> list[np.ndarray]:
+        """Joins each array with the other nodes', flattened. One message carries the sizes and then the bytes."""
+        sizes = np.array([each.nbytes for each in arrays], np.int64)
+        messages = self.ring.all_gather(np.concatenate([each.ravel().view(np.uint8) for each in (sizes, *arrays)]))
+        nodes = [np.split(each[sizes.nbytes :], each[: sizes.nbytes].view(np.int64).cumsum()) for each in messages]
+        return [np.concatenate([node[index] for node in nodes]).view(each.dtype) for index, each in enumerate(arrays)]
 
 
-def _join(rank: int, addresses: Sequence[str]) -> None:
-    """Starts TensorFlow's server without the coordination service, whose heartbeat ends a paused group."""
-    runtime = context.context()
-    runtime.configure_collective_ops(
-        collective_leader="/job:worker/replica:0/task:0",
-        scoped_allocator_enabled_ops=(),
-        device_filters=(f"/job:worker/task:{rank}",),
-    )
-    runtime.enable_collective_ops(
-        tensorflow_server_pb2.ServerDef(
-            cluster=tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def(),
-            default_session_config=runtime.config,
-            job_name="worker",
-            task_index=rank,
-            protocol="grpc",
-        )
-    )
-    runtime.ensure_initialized()
+def pack(tensors: Sequence[Tensor], dtype: tf.DType) -> Tensor:
+    """Lays tensors end to end."""
+    return tf.concat([tf.reshape(tf.cast(tensor, dtype), [-1]) for tensor in tensors], 0)
+
+
+def unpack(flat: Tensor, like: Sequence[Tensor | tf.TensorSpec]) -> list[Tensor]:
+    """Undoes `pack`."""
+    pieces = tf.split(flat, [each.shape.num_elements() for each in like])
+    return [tf.cast(tf.reshape(piece, each.shape), each.dtype) for piece, each in zip(pieces, like, strict=True)]

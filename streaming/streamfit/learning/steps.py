@@ -133,7 +133,7 @@ class Steps:
         return pieces, tf.constant(True), tf.constant(0.0)
 
     def _exchange(self, pieces: dict[int, Tensor], finite: Tensor, mass: Tensor) -> tuple[dict[int, Tensor], Tensor]:
-        """One all-reduce carries the dense gradients, the guard's flag and the lengths of the sparse ones."""
+        """One all-reduce carries the dense gradients and the guard's flag."""
         group = self._group
         dense, sparse = {}, {}
         for index, piece in pieces.items():
@@ -143,12 +143,8 @@ class Steps:
                 sparse[index] = tf.IndexedSlices(values, piece[1], tf.constant(list(shape)))
             else:
                 dense[index] = tf.ensure_shape(piece, shape)
-        lengths = tf.reshape(tf.cast([tf.size(each.indices) for each in sparse.values()], tf.int32), [1, len(sparse)])
-        counts = tf.one_hot(group.rank, group.size, dtype=tf.int32)[:, None] * lengths
-        failures, mass, counts, *summed = group.reduce(
-            [1 - tf.cast(finite, tf.int32), mass, counts, *dense.values()], self.dtype
-        )
-        gathered = group.gather(list(sparse.values()), counts, self.dtype)
+        failures, mass, *summed = group.reduce([1 - tf.cast(finite, tf.int32), mass, *dense.values()], self.dtype)
+        gathered = group.gather(list(sparse.values()), self.dtype)
         gradients = dict(sorted(zip([*dense, *sparse], [*summed, *gathered], strict=True)))
         if self._divided:
             gradients = {index: _divide(gradient, mass) for index, gradient in gradients.items()}

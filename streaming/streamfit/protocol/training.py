@@ -11,7 +11,17 @@ from streamfit.protocol.splits import Key, SplitReport
 
 
 class FindFreePort(Command[int], deadline=Timeout.START):
-    """Asks for a port at which the node can meet the others."""
+    """Has the node leave its ring, and open a port at which to join a new one."""
+
+
+class JoinRing(Command[None], deadline=Timeout.START):
+    """Joins a started node to a new ring of the same size. It keeps its rank and its model."""
+
+    addresses: list[str]
+
+
+class LeaveRing(Request[None], deadline=Timeout.STALL):
+    """Breaks the node's ring, which ends a command that is waiting for another node."""
 
 
 class WriteFile(Upload, deadline=Timeout.STALL):

@@ -42,12 +42,11 @@ class KerasTraining(Training):
             tf.config.experimental.set_memory_growth(gpu, True)
 
     def is_transient(self, error: BaseException) -> bool:
-        from_peer = isinstance(error, tf.errors.OpError) and "Collective ops is aborted" in error.message
-        return from_peer or isinstance(error, _TRANSIENT)
+        return isinstance(error, _TRANSIENT)
 
     def build(self) -> None:
         job = self.job
-        self._group = Group(job.rank, job.addresses)  # before any other use of TensorFlow
+        self._group = Group(self.ring)
         if job.settings.model.deterministic:
             tf.config.experimental.enable_op_determinism()
         self._builder = job.builder.load(self.runner.folder)

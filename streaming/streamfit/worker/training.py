@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import socket
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +10,12 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from streamfit.cluster.ring import Ring
 from streamfit.cluster.transport import Handlers
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
 from streamfit.protocol import training as messages
+from streamfit.protocol.errors import ClusterError
 from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.schedule import Schedule
 from streamfit.protocol.schema import Fields, Signature
@@ -80,13 +81,16 @@ class Training(ABC):
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
+        self.ring = Ring(runner.config.host, runner.config.token)
         self._learner: Learner | None = None
         self._buffer = RowBuffer(runner.folder)
         self._snapshots = Snapshots()
         self._files = ReceivedFiles(runner.folder)
         runner.handlers.update(self._buffer.handlers() | self._snapshots.handlers() | self._files.handlers())
+        runner.handlers[messages.LeaveRing] = lambda _: self.ring.leave()
         self.commands: Handlers = {
-            messages.FindFreePort: self._find_free_port,
+            messages.FindFreePort: lambda _: self.ring.listen(),
+            messages.JoinRing: lambda command: self.ring.join(self.job.rank, command.addresses),
             Start: self._start,
             Bind: self._bind,
             messages.WarmStart: lambda command: self.warm_start(self._files.folder / command.file),
@@ -101,7 +105,7 @@ class Training(ABC):
 
     @abstractmethod
     def build(self) -> None:
-        """Joins the other nodes, and builds the model of `self.job`."""
+        """Builds the model of `self.job`, once the node has joined `self.ring`."""
 
     @abstractmethod
     def bind(self, fields: Fields) -> tuple[Learner, BoundModel]:
@@ -119,12 +123,9 @@ class Training(ABC):
     def progress(self) -> int:
         return learner.progress if (learner := self._learner) else 0
 
-    def _find_free_port(self, _: messages.FindFreePort) -> int:
-        with socket.create_server(("", 0)) as server:
-            return server.getsockname()[1]
-
     def _start(self, command: Start) -> None:
         self.job = command
+        self.ring.join(command.rank, command.addresses)
         self.build()
 
     def _bind(self, command: Bind) -> BoundModel:
@@ -154,6 +155,14 @@ class Training(ABC):
         return self.learner.xla_is_faster(rows.take(1))
 
     def _train(self, command: messages.Train) -> TrainingReport | None:
+        try:
+            return self._run_steps(command)
+        except Exception:
+            if self.ring.failure:  # a graph wraps the ring's error in one of its own
+                raise ClusterError(self.ring.failure) from None
+            raise
+
+    def _run_steps(self, command: messages.Train) -> TrainingReport | None:
         for split in command.splits:
             self._schedule.add(split.rows, split.rotation)
             self._rows.add(self._buffer.rows(split.key, split.task_attempt))
