@@ -13,6 +13,7 @@ _NAMED_TYPES = {
     "date": pa.date32(),
     "timestamp": pa.timestamp("us", "UTC"),
 }
+_COMMON_TYPES = {kind.id for kind in (pa.string(), pa.binary(), pa.float64(), pa.int64())}
 
 
 def element_type(dtype: str) -> pa.DataType:
@@ -39,6 +40,8 @@ def is_list(kind: pa.DataType) -> bool:
 def plain(array: pa.Array) -> pa.Array:
     """The same values without encodings, and with one type for text and one for bytes."""
     kind = array.type
+    if kind.id in _COMMON_TYPES:
+        return array
     if isinstance(array, pa.ExtensionArray):
         return plain(array.storage)
     if pa.types.is_dictionary(kind):
@@ -87,8 +90,20 @@ def lengths_of(array: pa.Array) -> np.ndarray:
 
 
 def pick(array: pa.Array, rows: np.ndarray) -> pa.Array:
-    """Take distinct rows in rising order, at no cost when they are all of them."""
-    return array if len(rows) == len(array) else array.take(rows)
+    """Take distinct rows in rising order, at no cost when they are neighbours."""
+    if len(rows) == len(array):
+        return array
+    if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+        return array.slice(rows[0], len(rows))
+    return array.take(rows)
+
+
+def interleave(arrays: list[pa.Array]) -> pa.Array:
+    """The values of equally long arrays, row by row."""
+    if len(arrays) == 1:
+        return arrays[0]
+    joined = pa.concat_arrays(arrays)
+    return joined.take(np.arange(len(joined)).reshape(len(arrays), len(arrays[0])).T.ravel())
 
 
 def batch_of(arrays: list[pa.Array], names: list[str], length: int) -> pa.RecordBatch:

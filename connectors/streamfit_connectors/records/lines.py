@@ -16,9 +16,12 @@ from .formats import FormatOptions
 from .rejects import BadInput
 from .text import ZERO_WIDTH, codec_of, transcode
 
+RUN_BLOCKS = 4
+"""The blocks to decode at a time. Each run costs as much for each column as some hundreds of values do."""
 _HEAD_BYTES = 1 << 16
 _HEAD_LINES = 24
 _LONGEST_HEAD = 4 << 20
+_LONG_LINE = 512  # From here, a search for each line's end is faster than a comparison of every byte.
 
 
 @dataclass(frozen=True)
@@ -34,8 +37,13 @@ class Run:
 
 def split_lines(data: bytes) -> pa.Array:
     """Lines that keep their line feeds."""
-    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-    return byte_strings(data, np.concatenate([[0], ends]))
+    if data.count(b"\n", 0, 16 * _LONG_LINE) > 16:
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+        return byte_strings(data, np.concatenate([[0], ends]))
+    offsets = [end := 0]
+    while end := data.find(b"\n", end) + 1:
+        offsets.append(end)
+    return byte_strings(data, np.array(offsets))
 
 
 class TextFile:
@@ -66,8 +74,8 @@ class TextFile:
         """The first bytes as UTF-8. The last line may be incomplete."""
         self._splittable = not (self._gzipped or self._bare_returns) and self._encoding == "utf-8"
 
-    def runs(self, span: tuple[int, int], context: int = 0) -> Iterator[Run]:
-        """The lines that begin in the span, with `context` bytes of their neighbours."""
+    def runs(self, span: tuple[int, int], context: int = 0, blocks: int = 1) -> Iterator[Run]:
+        """The lines that begin in the span, some `blocks` at a time, with `context` bytes of their neighbours."""
         if span[0] >= span[1] or (span[0] and not self._splittable):
             return
         start, end = (max(each - self._mark_length, 0) for each in span)
@@ -78,7 +86,9 @@ class TextFile:
         if start and not buffer.skip_line(start - 1, end):
             return
         limit = self._options.max_record_bytes
-        while buffer.position < end and (run := buffer.take(end, limit)):
+        while buffer.position < end and (
+            run := buffer.take(min(buffer.position + blocks * files.BLOCK_BYTES, end), limit)
+        ):
             yield run
         if buffer.position < end and buffer.fault:
             raise buffer.fault
@@ -118,9 +128,9 @@ class _Lookahead:
         self.position = origin
         self.fault: BadInput | None = None
 
-    def take(self, end: int, limit: int) -> Run | None:
+    def take(self, target: int, limit: int) -> Run | None:
+        """The lines that begin before `target`."""
         offset = self.position
-        target = min(offset + files.BLOCK_BYTES, end)
         reach = 1 << 16
         while True:
             self._load(target + reach)

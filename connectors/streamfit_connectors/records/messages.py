@@ -15,7 +15,8 @@ from .framing import is_framed_json, without_frames, wrong_content
 from .rejects import Faults, merge, too_large
 from .text import codec_name, codec_of, to_utf8
 
-_RUN_BYTES = 2 << 20
+_RUN_BYTES = 8 << 20
+_SAMPLE_BYTES = 2 << 20
 _TEXT_FORMATS = ("csv", "json")
 
 
@@ -68,7 +69,7 @@ def read_messages(
 def sample_messages(values: pa.Array, options: FormatOptions, count: int) -> list[bytes]:
     faults, sizes = screen(values, options)
     rows = faults.good()[:count]
-    rows = rows[np.cumsum(sizes[rows]) - sizes[rows] < _RUN_BYTES]
+    rows = rows[np.cumsum(sizes[rows]) - sizes[rows] < _SAMPLE_BYTES]
     sample: list[bytes] = _as_bytes(values.take(rows), options).to_pylist()
     return sample
 

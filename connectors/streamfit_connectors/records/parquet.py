@@ -37,6 +37,8 @@ class _Source(io.RawIOBase):
         self._size = file.seek(0, io.SEEK_END)
         self._position = 0
         self._error: Exception | None = None
+        self.probed_bytes = 0
+        """The size in memory of a row, when one was last looked at."""
 
     def readable(self) -> bool:
         return True
@@ -146,10 +148,12 @@ class ParquetFormat(BaseFormat):
                 raise BadInput(Cause.TOO_LARGE, too_large(self._options.max_record_bytes))
             # Encodings and pictures make a row larger in memory than in the file.
             row_bytes = max(stored, sum(column.size for column in columns) * 4, 1 if columns else 1 << 15)
-            if meta.num_rows > _PROBE_ROWS and _BATCH_BYTES // row_bytes > _PROBE_ROWS:
+            is_known = 0 < stored <= 2 * source.probed_bytes <= 4 * stored  # An earlier group was stored as it is.
+            if not is_known and meta.num_rows > _PROBE_ROWS and _BATCH_BYTES // row_bytes > _PROBE_ROWS:
                 # A long value that repeats is stored once, so only real rows show their size.
                 first = next(parquet.iter_batches(_PROBE_ROWS, [group], fields, use_threads=False), None)
-                row_bytes = max(row_bytes, first.get_total_buffer_size() // _PROBE_ROWS if first else 0)
+                source.probed_bytes = first.get_total_buffer_size() // _PROBE_ROWS if first else 0
+                row_bytes = max(row_bytes, source.probed_bytes)
             size = min(max(_BATCH_BYTES // row_bytes, 1), _BATCH_ROWS)
             rebaser = Rebaser(parquet)
             for batch in parquet.iter_batches(size, [group], fields, use_threads=False):

@@ -121,7 +121,7 @@ def test_csv_reads_what_the_standard_library_writes():
 
 def test_wide_rows_of_digits_are_read_as_python_reads_them():
     columns = [Column("label", "int32"), Column("pixels", "float32", (40,))]
-    odd = ["1000", "-3", "2.5", " 7", '"8"', "007", "1e2", "999"]
+    odd = ["1000", "-3", "2.5", " 7", '"8"', "007", "1e2", "999", "256", "300"]
     for seed in range(ROUNDS):
         rng = random.Random(seed)
         rows = [[str(rng.randrange(256)) for _ in range(41)] for _ in range(20)]
@@ -131,3 +131,32 @@ def test_wide_rows_of_digits_are_read_as_python_reads_them():
         runs = decoder(columns=["label", "pixels[40]"]).read_file(io.BytesIO(text), "a", columns, (0, 10**6))
         found = [[row["label"], *row["pixels"]] for run in runs for row in run.rows.to_pylist()]
         assert found == [[float(cell.strip('"')) for cell in row] for row in rows], seed
+
+
+CELLS = [*SNIPPETS, *b"7 -0 +1.5 1. .5 0x1F 1_000 1,234 007 256 1e39 inf NA a\xc3\xa9 9007199254740993".split()]
+CELLS += [b"", b" 7 ", b"\t7", b"\x0b7", b'"7"', b"a\0bcdefgh", b"a\rb"]
+SCALARS = [
+    *(column for column in WANTED if column.name == "a"),
+    Column("a", "float32", (1,), fill=0.5, fill_non_finite=True),
+    Column("a", "float32", (1,), interval=(0, 100)),
+    Column("a", "int32", bounds=(0, 9)),
+    Column("a", "int64", loose=True),
+    Column("both", "float32", (2,), parts=("c", "a")),
+]
+
+
+@pytest.mark.parametrize("column", SCALARS, ids=range(len(SCALARS)))
+def test_arrow_reads_csv_exactly_as_the_general_path_does(column, monkeypatch):
+    columns = [column, Column("b", "string", (1,)), Column("c", "float32")]
+    for seed in range(ROUNDS):
+        rng = random.Random(seed)
+        rows = [[b"%d" % rng.randrange(10) for _ in "abcd"] for _ in range(12)]
+        for _ in range(rng.choice([0, 1, 1, 3])):
+            rng.choice(rows)[rng.choice([0, 0, 0, 1, 2, 3])] = rng.choice(CELLS)
+        mark = rng.choice([b",", b",", b";", b"\t"])
+        data = b"".join(mark.join(row) + b"\n" for row in [[b"a", b"b", b"c", b"d"], *rows])
+        results = []
+        for fewest in (1, 1000):
+            monkeypatch.setattr("streamfit_connectors.records.csv.rows._FEWEST", fewest)
+            results.append(read(data, columns))
+        assert repr(results[0]) == repr(results[1]), data

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import batch_of, element_type, is_list, nulls, offsets_of, pick, plain
+from ..arrays import batch_of, element_type, interleave, is_list, nulls, offsets_of, pick, plain
 from ..contract import Cause, Column, Decoded
 from ..rejects import Faults, excerpt
 from .kinds import other_types
@@ -48,8 +48,7 @@ class RowChecker:
         arrays = [_select(piece, rows) for piece in pieces]
         if len({array.type for array in arrays}) > 1:
             arrays = [array.cast(element_type(column.dtype)) for array in arrays]
-        by_row = np.arange(len(rows) * len(parts)).reshape(len(parts), len(rows)).T.ravel()
-        joined = Vectors(rows, np.full(len(rows), len(parts)), pa.concat_arrays(arrays).take(by_row))
+        joined = Vectors(rows, np.full(len(rows), len(parts)), interleave(arrays))
         joined = self._right_length(column, joined)
         self._names.append(column.name)
         self._columns.append((joined.rows, _pack(column, joined.lengths, joined.elements)))
@@ -73,10 +72,11 @@ class RowChecker:
         """The rows that may have a value, and their values. Bad rows take no room, however wide."""
         if column.fill is not None and source.null_count < len(source):
             self._supplied.add(column.name)
-        if not (column.shape or is_list(source.type) or is_ml_vector(source.type)):
+        is_single = not column.shape or (column.size == 1 and not (column.loose or column.ragged or source.null_count))
+        if is_single and not (is_list(source.type) or is_ml_vector(source.type)):
             checked = _check(source, column, self._notation)
             self._blame(column, checked, source, self._all, None)
-            return self._all, checked.values
+            return self._all, _pack(column, np.ones_like(self._all), checked.values)
 
         vectors = self._right_length(column, unpack(source, column, self.faults, self._max_pixels))
         if column.ragged:

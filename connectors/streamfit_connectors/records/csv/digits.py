@@ -16,7 +16,7 @@ from ..arrays import bytes_of
 from .fields import separators
 
 MAX_DIGITS = 3
-_BLOCK_BYTES = 1 << 17  # The temporaries of one block stay in the processor's cache.
+_BLOCK_BYTES = 1 << 19  # The temporaries of one block stay in the processor's cache.
 _PAD = MAX_DIGITS + 1
 
 
@@ -42,7 +42,7 @@ def read_digits(records: pa.Array, delimiters: bytes, numeric: np.ndarray, text_
         block = data[starts[first] : starts[last]]
         good, values, ends, firsts = _read_block(block, starts[first : last + 1] - starts[first], delimiters, numeric)
         rows.append(first + good)
-        numbers.append(values.astype(np.uint8) if values.max(initial=0) < 256 else values)
+        numbers.append(values if values.itemsize == 1 or values.max(initial=0) > 255 else values.astype(np.uint8))
         raw = block.tobytes() if texts else b""
         for place, found in texts.items():
             index = firsts + place
@@ -57,27 +57,35 @@ def _read_block(
     """The good rows, their numbers, where all fields end, and the index of each good row's first field."""
     width = len(numeric)
     is_end = separators(data, delimiters)
-    ends = np.flatnonzero(is_end)
-    firsts = np.searchsorted(ends, starts)
-    good = np.diff(firsts) == width
+    (ends,) = is_end.nonzero()
+    firsts = ends.searchsorted(starts)
+    counts = firsts[1:] - firsts[:-1]
+    good = counts == width
 
-    digits = np.full(_PAD + len(data), 255, np.uint8)
+    digits = np.empty(_PAD + len(data), np.uint8)
+    digits[:_PAD] = 255
     np.subtract(data, ord("0"), out=digits[_PAD:])
     is_digit = digits < 10
     digits *= is_digit.view(np.uint8)
-    # Element i of these describes the byte one, two, three and four places before byte i.
-    one, two, three, four = (is_digit[_PAD - back : -back] for back in (1, 2, 3, 4))
-    values = (digits[1:-3] * two.view(np.uint8)).astype(np.uint16)
-    values *= 100
-    values += digits[2:-2] * np.uint8(10) + digits[3:-1]
+    # Element i of what follows describes the bytes just before byte i.
+    hundreds = digits[1:-3] * is_digit[2:-2].view(np.uint8)
+    rest = digits[2:-2] * np.uint8(10)
+    rest += digits[3:-1]
 
-    odd = ~(is_digit[_PAD:] | (is_end & one))  # A letter, or the end of an empty field.
-    odd |= one & two & three & four
-    if odd.any():
-        spots = np.flatnonzero(odd)
+    two = is_digit[:-2] & is_digit[1:-1]
+    fine = is_end & is_digit[3:-1]
+    fine |= is_digit[_PAD:]
+    np.greater(fine, two[:-2] & two[2:], out=fine)
+    if not fine.all():  # There is a letter, an empty field or a fourth digit.
+        spots = np.flatnonzero(~fine)
         owners = np.searchsorted(starts, spots, side="right") - 1
         places = np.minimum(np.searchsorted(ends, spots) - firsts[owners], width - 1)
         good[owners[numeric[places] | (data[spots] == ord('"'))]] = False
 
-    kept = ends if good.all() else ends[np.repeat(good, np.diff(firsts))]
-    return np.flatnonzero(good), values.take(kept, mode="wrap").reshape(-1, width), ends, firsts[:-1][good]
+    kept = ends if good.all() else ends[np.repeat(good, counts)]
+    over = (rest > 55).view(np.uint8)
+    over += hundreds
+    over *= is_end.view(np.uint8)
+    values = hundreds * (np.uint8(100) if over.max() < 3 else np.uint16(100))  # Bytes hold up to 255.
+    values += rest
+    return good.nonzero()[0], values.take(kept, mode="clip").reshape(-1, width), ends, firsts[:-1][good]

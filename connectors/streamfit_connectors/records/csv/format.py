@@ -15,7 +15,7 @@ from ..base import BaseFormat
 from ..contract import Cause, Column, Decoded, Reject, Span
 from ..files import wrong_format
 from ..infer import SAMPLE_RECORDS, is_surveyed, text_column, unasked
-from ..lines import Run, TextFile, split_lines
+from ..lines import RUN_BLOCKS, Run, TextFile, split_lines
 from ..messages import read_messages, sample_messages
 from ..rejects import BadInput, Faults, excerpt, merge, no_rows, too_large
 from ..text import SET_ENCODING, ZERO_WIDTH
@@ -92,7 +92,7 @@ class CsvFormat(BaseFormat):
             yield from _refuse(text, span, layout, columns, Cause.MISSING_COLUMN, lacking)
             return
         reader, limit, line = RowReader(layout, columns), self._options.max_record_bytes, 0
-        for run in text.runs(span, CONTEXT):
+        for run in text.runs(span, CONTEXT, RUN_BLOCKS):
             records, rows, consumed = _records(run, layout)
             faults = Faults(line + rows, lambda row, records=records: records[row].as_py())  # type: ignore[misc]
             faults.add(np.flatnonzero(lengths_of(records) > limit + 1), Cause.TOO_LARGE, too_large(limit))

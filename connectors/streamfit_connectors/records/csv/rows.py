@@ -8,18 +8,20 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from ..arrays import is_numeric, lengths_of
+from ..arrays import interleave, is_numeric, lengths_of, pick
 from ..checks.rows import RowChecker
 from ..contract import Cause, Column, Decoded
 from ..names import sources
 from ..rejects import Faults, no_rows
+from .arrow import plain_records, read_places
 from .digits import MAX_DIGITS, read_digits
 from .escapes import AMBIGUOUS
-from .fields import Fields, tidy
+from .fields import Fields, field_counts, tidy
 from .layout import Layout
 from .quoting import count_fields, split_record
 
 HUGE_BYTES = 1 << 20
+_FEWEST = 64  # With fewer records, the general path is as fast as Arrow's.
 _WIDE = 32  # With fewer short numbers in a row, the general path is as fast.
 
 
@@ -31,6 +33,11 @@ class RowReader:
         self._columns = columns
         self._places = [self._locate(column) for column in columns]
         self._short: set[int] = set()  # Kept from run to run while it suits most records.
+        self._texts = {place: pa.string() for places in self._places for place in places.tolist() if place >= 0}
+        self._numbers = self._number_types()  # Kept until a run has a value that needs its text.
+        # Arrow pays for each column, and a vector's would have to be interleaved again.
+        is_narrow = 0 < len(self._texts) <= _WIDE + len(columns)
+        self._suits_arrow = is_narrow and len(layout.delimiters) == 1 and b"\0" < layout.delimiters < b"\x80"
 
     def read(self, records: pa.Array, positions: np.ndarray) -> list[Decoded]:
         """Decode records that each end in a line feed."""
@@ -43,8 +50,10 @@ class RowReader:
             run, done = self._read_short(records, positions, short)
             self._short = short if len(done) * 2 > len(records) else set()
             runs.append(run)
-            rest = np.setdiff1d(np.arange(len(records)), done, assume_unique=True)
-            records, positions = records.take(rest), positions[rest]
+            records, positions = _without(records, positions, done)
+        if len(records) >= _FEWEST and self._suits_arrow and (read := self._read_plain(records, positions)):
+            runs.append(read[0])
+            records, positions = _without(records, positions, read[1])
         if len(records):
             runs.extend(self._read_any(records, positions))
         return runs
@@ -115,6 +124,35 @@ class RowReader:
 
         return self._check(records, positions, digits.rows, values), digits.rows
 
+    def _number_types(self) -> dict[int, pa.DataType]:
+        """The places that only float64 is wanted of, so that Arrow may convert them as it reads."""
+        if self._layout.notation.trusted != ".":
+            return {}
+        places = set(self._texts)
+        for column, own in zip(self._columns, self._places, strict=True):
+            if column.loose or not is_numeric(column) or column.dtype in ("int64", "uint64") or len(own) > 1:
+                places -= set(own.tolist())
+        return dict.fromkeys(places, pa.float64())
+
+    def _read_plain(self, records: pa.Array, positions: np.ndarray) -> tuple[Decoded, np.ndarray] | None:
+        """Reads the plain records of the right width with Arrow, if they are most. Also gives their rows."""
+        rows = np.flatnonzero(plain_records(records))
+
+        def read(types: dict[int, pa.DataType]) -> Decoded | None:
+            if 2 * len(rows) < len(records) or not (found := read_places(pick(records, rows), self._layout, types)):
+                return None
+            fields = {place: tidy(each) if each.type == pa.string() else each for place, each in found.items()}
+            return self._check(records, positions, rows, lambda _, places: interleave([fields[at] for at in places]))
+
+        # A reject quotes the value as it was written.
+        if self._numbers and (run := read(self._texts | self._numbers)) and not run.rejects:
+            return run, rows
+        self._numbers = {}
+        if len(rows) and not (run := read(self._texts)):
+            rows = rows[field_counts(pick(records, rows), self._layout) == self._layout.width]
+            run = read(self._texts)
+        return (run, rows) if len(rows) and run else None
+
     def _read_any(self, records: pa.Array, positions: np.ndarray) -> list[Decoded]:
         layout = self._layout
         fields = Fields(records, layout)
@@ -148,6 +186,12 @@ class RowReader:
             several = len(places) > 1 or column.parts
             checker.add(column, pa.FixedSizeListArray.from_arrays(source, len(places)) if several else source)
         return checker.finish()
+
+
+def _without(records: pa.Array, positions: np.ndarray, rows: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    kept = np.ones(len(records), bool)
+    kept[rows] = False
+    return records.filter(kept), positions[kept]
 
 
 def _declared(layout: Layout) -> str:

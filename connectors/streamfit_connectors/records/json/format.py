@@ -18,7 +18,7 @@ from ..conform import conform, conform_objects
 from ..contract import Cause, Column, Decoded, Span
 from ..files import wrong_format
 from ..infer import SAMPLE_RECORDS, infer_objects
-from ..lines import TextFile, split_lines
+from ..lines import RUN_BLOCKS, TextFile, split_lines
 from ..messages import read_messages, sample_messages
 from ..rejects import BadInput, Faults, merge, too_deep, too_large
 from ..text import ZERO_WIDTH
@@ -64,7 +64,7 @@ class JsonFormat(BaseFormat):
 
     def _read_span(self, file: BinaryIO, name: str, columns: Sequence[Column], span: Span) -> Iterator[Decoded]:
         line = 0
-        for run in self._open(file).runs(span):
+        for run in self._open(file).runs(span, blocks=RUN_BLOCKS):
             lines = _trim(split_lines(run.data))
             rows = np.flatnonzero(lengths_of(lines))
             yield self._decode(pick(lines, rows), line + rows, columns, len(lines))
