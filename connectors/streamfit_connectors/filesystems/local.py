@@ -70,7 +70,11 @@ class LocalFolder:
         path = self._root / name
         _make_durable_folder(path.parent)
         with path.open("xb") as file:
-            file.writelines(as_pieces(data))
+            for piece in as_pieces(data):
+                file.write(piece)
+                if len(piece) >= PIECE_BYTES and hasattr(os, "posix_fadvise"):
+                    # The disk then starts now rather than at the sync, and the cache reuses the pages it has written.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             file.flush()
             os.fsync(file.fileno())
         _sync(path.parent)

@@ -28,7 +28,7 @@ from streamfit.learning.state import Arrays, ModelState
 from streamfit.learning.tables import find_tables
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import BaselineLoss, StepLoss, TrainingReport
-from streamfit.store.deltas import delta_name
+from streamfit.store.deltas import MOST_SHARE, delta_name
 from streamfit.store.manifest import ModelRecord
 
 _TRIAL_SECONDS = 0.15
@@ -78,10 +78,10 @@ class Learner:
         return self._loop.traces
 
     def freeze(self, delta: int | None = None) -> dict[str, dict[str, np.ndarray]]:
-        """Returns the state to commit, by part. With a number it is that delta, if under half of the tables changed."""
+        """Returns the state to commit, by part. With a number it is that delta, unless that would save little."""
         unsaved = [(table, table.unsaved()) for table in self._tables if delta and self._has_saved_keys]
-        changed = sum(len(rows) * each.shape[1] for table, rows in unsaved for each in table.variables)
-        if 2 * changed >= sum(math.prod(each.shape) for table in self._tables for each in table.variables):
+        changed = sum(len(rows) * (1 + each.shape[1]) for table, rows in unsaved for each in table.variables)
+        if changed >= MOST_SHARE * sum(math.prod(each.shape) for table in self._tables for each in table.variables):
             unsaved = []
         parts = self._state.freeze({id(each): rows for table, rows in unsaved for each in table.variables})
         parts["training"] |= self._scores.save()

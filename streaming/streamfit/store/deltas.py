@@ -17,6 +17,8 @@ ROWS = "@rows"
 MOST_DELTAS = 256
 MOST_BYTES_PER_FULL = 2
 """Both bound the time to restore."""
+MOST_SHARE = 0.75
+"""Of the tables' size, which a delta's rows and their numbers must stay under. Gathering them has a cost too."""
 
 
 def next_delta(parts: Mapping[str, Part]) -> int | None:

@@ -29,12 +29,14 @@ class TensorFile:
         self._contents = [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8), *contents]
         self.size = 8 + len(text) + end
 
-    def read(self, start: int, size: int) -> bytes:
+    def read(self, start: int, size: int) -> bytes | memoryview:
+        """Copies only a stretch that spans several tensors."""
         pieces = []
         for content in self._contents:
-            pieces.append(content[max(start, 0) : max(start + size, 0)].data)
+            if piece := content[max(start, 0) : max(start + size, 0)].data:
+                pieces.append(piece)
             start -= len(content)
-        return b"".join(pieces)
+        return pieces[0] if len(pieces) == 1 else b"".join(pieces)
 
 
 class StoredTensors(Mapping[str, np.ndarray]):

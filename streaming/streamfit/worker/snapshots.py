@@ -15,6 +15,8 @@ from streamfit.protocol.messages import Pieces
 from streamfit.protocol.training import DeleteFiles, ReadSnapshot, ReleaseSnapshot, WriteFile
 from streamfit.store.tensor_files import StoredTensors, TensorFile
 
+_MESSAGE_BYTES = 1 << 20  # gRPC takes fresh memory for each larger message, and then needs three times the CPU.
+
 
 class Snapshots:
     """Holds at most one snapshot. Other threads read it while training goes on."""
@@ -37,7 +39,9 @@ class Snapshots:
     def _read(self, request: ReadSnapshot) -> Pieces:
         if not (files := self._held.get(request.snapshot_id)):
             raise ClusterError("The chief no longer holds the state that was to be committed.")
-        return [files[request.part].read(request.start, request.size)]
+        file = files[request.part]
+        end = min(request.start + request.size, file.size)
+        return (file.read(at, min(_MESSAGE_BYTES, end - at)) for at in range(request.start, end, _MESSAGE_BYTES))
 
     def _release(self, request: ReleaseSnapshot) -> None:
         self._held.pop(request.snapshot_id, None)
