@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,8 @@ from streamfit.ingest.frames import ORIGIN
 from streamfit.ingest.routing import BatchRouting, sender_of
 from streamfit_connectors.records.contract import Column, Decoded, Format
 
+SPLIT_OFFSETS = 5000
+"""A split's share of a partition's offsets. It is trained while the next is read."""
 MESSAGE_COLUMNS = {"key": "binary", "topic": "string", "timestamp": "timestamp"}
 """What a transform may know of a message beside its value, with Spark's types."""
 
@@ -24,18 +27,25 @@ def place_of(topic: str, partition: int) -> str:
     return f"{topic} {partition:06}"
 
 
-def send_messages(decoder: Format, routing: BatchRouting, batches: Iterable[pa.RecordBatch]) -> None:
+def send_messages(
+    decoder: Format, routing: BatchRouting, starts: Mapping[str, int], batches: Iterable[pa.RecordBatch]
+) -> None:
+    """Each partition's splits are numbered from its offset in `starts`, or else from 0."""
     with routing.sender() as sender:
         for place, own in _by_partition(batches):
-            split = sender.open((place,))
-            for batch in own:
-                split.cover(batch.column("offset").to_numpy())
-                (run,) = _read(decoder, batch, routing.columns)
-                split.account(run, place)
-                split.extend_tail(run.positions, _rejected(batch, run.positions))
-                if run.rows.num_rows:
-                    sender.send(split, run.rows)
-            sender.report(split)
+            sent = 0
+            for number, pieces in itertools.groupby(_cut(own, starts.get(place, 0)), itemgetter(0)):
+                # Rows go round the nodes as if the partition were one split.
+                split = sender.open((place, number), (place,), sent)
+                for _, batch in pieces:
+                    split.cover(batch.column("offset").to_numpy())
+                    (run,) = _read(decoder, batch, routing.columns)
+                    split.account(run, place)
+                    split.extend_tail(run.positions, _rejected(batch, run.positions))
+                    if run.rows.num_rows:
+                        sender.send(split, run.rows)
+                sender.report(split)
+                sent += split.rows
 
 
 def for_transform(
@@ -69,6 +79,14 @@ def _by_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iter
         return first
 
     return itertools.groupby((batch for batch in batches if batch.num_rows), place)
+
+
+def _cut(batches: Iterable[pa.RecordBatch], start: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """One partition's records in pieces that each lie in one split, with its number."""
+    for batch in batches:
+        numbers = (batch.column("offset").to_numpy() - start) // SPLIT_OFFSETS
+        for first, past in itertools.pairwise([0, *np.flatnonzero(np.diff(numbers)) + 1, len(numbers)]):
+            yield int(numbers[first]), batch.slice(first, past - first)
 
 
 def _rejected(batch: pa.RecordBatch, accepted: np.ndarray) -> np.ndarray:

@@ -50,10 +50,13 @@ class RowSender:
         self._clients = clients
         self._task_attempt = task_attempt
 
-    def open(self, key: Key, identity: object = None) -> SplitReport:
-        """Splits start at different nodes, or many one-row splits would all go to the first."""
-        rotation = zlib.crc32(repr(key if identity is None else identity).encode()) % max(len(self._clients), 1)
-        return SplitReport(key, self._task_attempt, rotation)
+    def open(self, key: Key, identity: object = None, skipped: int = 0) -> SplitReport:
+        """Splits start at different nodes, or many one-row splits would all go to the first.
+
+        `skipped` counts the rows of earlier splits with the same `identity`.
+        """
+        first = zlib.crc32(repr(key if identity is None else identity).encode()) + skipped
+        return SplitReport(key, self._task_attempt, first % max(len(self._clients), 1))
 
     def send(self, split: SplitReport, rows: pa.RecordBatch) -> None:
         workers = len(self._clients)

@@ -106,7 +106,7 @@ def test_each_planned_split_reports(history, kind):
         assert list(read.batch.order()) == sorted(read.reports)
         if kind == "kafka":
             start, end = offsets_in(position.start), offsets_in(position.end)
-            spans = {(place_of(*key),): [(start[key], end[key])] for key in end if end[key] > start[key]}
+            spans = {(place_of(*key), 0): [(start[key], end[key])] for key in end if end[key] > start[key]}
             assert {key: report.spans for key, report in read.reports.items()} == spans
         else:
             with pytest.raises(ClusterError, match=f"did not read .*{position.files[0].name}"):

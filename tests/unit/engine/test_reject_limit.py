@@ -113,7 +113,7 @@ def staged_messages(monkeypatch, partitions, transform):
             rows = (each.select([0, 1]) for each in messages.for_transform(decoder, request, batches))
             send_frame((transform(each.rename_columns(["x", "_origin"])) for each in rows), table)
         else:
-            messages.send_messages(decoder, table, batches)
+            messages.send_messages(decoder, table, {}, batches)
     return chief.seals
 
 

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from streamfit.engine.accounts import Outcome
 from streamfit.engine.policies.rejects import FILES, RECORDS, Count, excess, extended, total
-from streamfit.ingest.decoding import DECODED
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.splits import Key, Place, SplitReport, last_blocks
 from streamfit.sources.batch import Batch
@@ -25,7 +24,8 @@ _CAUSES_NAMED = 3
 def splits_of(batch: Batch, reports: Mapping[Key, SplitReport]) -> tuple[list[SplitReport], bool]:
     """One account for each split of a file or partition of a topic, and whether they are in the order of arrival."""
     # A transform's rows and its decoder's rejects are reported apart. A key of two numbers is a Spark partition.
-    if any((report.rows or report.causes) and len(key) == 2 and key[1] != DECODED for key, report in reports.items()):
+    filled = (key for key, report in reports.items() if report.rows or report.causes)
+    if any(len(key) == 2 and all(isinstance(each, int) for each in key) for key in filled):
         return [batch.own_rejects, *(replace(report, tail=[]) for report in reports.values())], False
     places: dict[Place, list[SplitReport]] = {}
     for key, report in reports.items():

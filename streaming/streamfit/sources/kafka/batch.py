@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from streamfit.ingest import kafka as messages
@@ -18,6 +19,8 @@ from streamfit_connectors.records.contract import Column
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+_MOST_PLANNED = 10_000  # A new partition's range starts at 0, however much of it has expired.
 
 
 def name_message(place: str, offset: int | None) -> str:
@@ -36,15 +39,24 @@ class MessageBatch(DecodedBatch):
         return sample_fields(self._frame, partial(messages.infer, self._decoding.decoder))
 
     def _send_decoded(self, routing: BatchRouting) -> None:
-        for_each_partition(self._frame, partial(messages.send_messages, self._decoding.decoder, routing))
+        starts = {place: offsets.start for place, offsets in self._ranges().items()}
+        for_each_partition(self._frame, partial(messages.send_messages, self._decoding.decoder, routing, starts))
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         schema = request.schema("string", *(f"`{name}` {kind}" for name, kind in messages.MESSAGE_COLUMNS.items()))
         return [self._frame.mapInArrow(partial(messages.for_transform, self._decoding.decoder, request), schema)]
 
     def _planned_keys(self) -> list[Key]:
+        """A split with no record is never reported, so those after it are trained when Spark's job has ended."""
+        counts = {place: max(len(offsets[:: messages.SPLIT_OFFSETS]), 1) for place, offsets in self._ranges().items()}
+        keys = ((place, number) for place in sorted(counts) for number in range(counts[place]))
+        return list(islice(keys, _MOST_PLANNED))
+
+    def _ranges(self) -> dict[str, range]:
         start, end = offsets_in(self.position.start), offsets_in(self.position.end)
-        return sorted((messages.place_of(*key),) for key, offset in end.items() if offset != start.get(key))
+        return {
+            messages.place_of(*key): range(start.get(key, 0), end[key]) for key in end if end[key] != start.get(key)
+        }
 
     def origin(self, place: Any, position: int | None, splits: Any) -> str:
         return name_message(place, position) if isinstance(place, str) else super().origin(place, position, splits)
