@@ -2,13 +2,14 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from streamfit.store.tensor_files import StoredTensors
 from streamfit_connectors.filesystems.contract import as_pieces
 
-NODE_MODULES = ("streamfit.cluster.supervisor", "streamfit.worker.server")
+NODE_MODULES = ("streamfit.cluster.supervisor", "streamfit.worker.template")
 
 
 def wait_until(condition, timeout=90):
@@ -19,6 +20,27 @@ def wait_until(condition, timeout=90):
         assert waited < timeout, f"still false after {timeout} s"
         time.sleep(min(0.05 + waited / 50, 0.3))  # asking HDFS or Kafka takes a core from what is being awaited
     return value
+
+
+class NodeProcesses(NamedTuple):
+    supervisor: psutil.Process
+    template: psutil.Process
+    program: psutil.Process
+
+
+def processes_of(node):
+    (template,) = (supervisor := psutil.Process(node.pid)).children()
+    return NodeProcesses(supervisor, template, *template.children())
+
+
+def are_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
 
 
 def of_living(processes, read):

@@ -17,7 +17,7 @@ from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.local import LocalFolder
 from streamfit_connectors.spark.installation import spark_home
 from tests.services.process import LIGHT_JVM
-from tests.support import NODE_MODULES, arrays_of, of_living, wait_until, weights_in
+from tests.support import NODE_MODULES, arrays_of, of_living, processes_of, wait_until, weights_in
 
 REPOSITORY = Path(__file__).parents[2]
 RUN_MARK = "STREAMFIT_TEST_RUN"
@@ -103,8 +103,8 @@ def await_rows(trainer, read, timeout=120):
 
 def node_processes(trainer):
     """The supervisor and the program of each node, by rank."""
-    supervisors = [psutil.Process(node.pid) for node in trainer._service.workers.cluster.nodes]
-    return [(each, each.children()[0]) for each in supervisors]
+    nodes = map(processes_of, trainer._service.workers.cluster.nodes)
+    return [(each.supervisor, each.program) for each in nodes]
 
 
 def nodes_under(pid):
@@ -114,16 +114,6 @@ def nodes_under(pid):
 def nodes_among(processes):
     commands = of_living(processes, psutil.Process.cmdline)
     return [process for process, words in commands.items() if any(word in NODE_MODULES for word in words)]
-
-
-def are_gone(processes):
-    def is_gone(process):
-        try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(is_gone, processes))
 
 
 class Job:

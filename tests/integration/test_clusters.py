@@ -7,9 +7,9 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.integration.harness import REPOSITORY, Job, are_gone, drop, id_csv, store_at, tallies
+from tests.integration.harness import REPOSITORY, Job, drop, id_csv, store_at, tallies
 from tests.services import fashion
-from tests.support import wait_until
+from tests.support import are_gone, wait_until
 
 ONE_GPU_EACH = {"spark.executor.resource.gpu.amount": 1, "spark.task.resource.gpu.amount": 1}
 
@@ -60,12 +60,12 @@ def test_one_pass_over_fashion_mnist_on_two_gpu_executors_exports_a_good_model(s
             drop(job.drops, f"{number}.csv" + ".gz" * zipped, gzip.compress(text, 1) if zipped else text, 1000 + number)
 
         run = job.start("train", "--until-idle")
-        nodes = run.wait_for(lambda: len(found := standalone.nodes()) == 4 and found)
+        nodes = run.wait_for(lambda: len(found := standalone.nodes()) == 6 and found)
         devices = Counter(node.environ()["CUDA_VISIBLE_DEVICES"] for node in nodes)
         run.finish()
         job.run("export", "saved")
 
-        assert devices == {"0": 2, "1": 2}  # a supervisor and a program on each
+        assert devices == {"0": 3, "1": 3}  # a supervisor, a template and a program on each
         assert job.status()["rows"] == {"read": 60_000, "trained": 60_000, "rejected": 0, "skipped": 0}
 
     pixels, labels = fashion.load("t10k")

@@ -19,7 +19,6 @@ from tests.integration.harness import (
     REPOSITORY,
     Job,
     Run,
-    are_gone,
     drop,
     id_csv,
     nodes_among,
@@ -27,7 +26,7 @@ from tests.integration.harness import (
     store_at,
     tallies,
 )
-from tests.support import of_living, wait_until
+from tests.support import are_gone, of_living, wait_until
 
 OWN_PROGRAM = """
 import os
@@ -76,7 +75,7 @@ def test_a_run_can_be_read_exported_and_stopped_from_outside(tmp_path):
         running = job.status()
         job.run("export", "running.keras")
         family = run.family()
-        assert len(nodes_among(family)) == 2  # a supervisor and a program
+        assert len(nodes_among(family)) == 3  # a supervisor, a template and a program
 
         assert "Stopped at commit 1" in job.run("stop")
 
@@ -147,7 +146,7 @@ def test_under_spark_submit_sigterm_to_the_jvm_ends_everything_and_loses_nothing
     run = job.submit()
     hold_in_mid_batch(job, run, "a.csv", range(100))
     family = run.family()
-    assert len(nodes_among(family)) == 2
+    assert len(nodes_among(family)) == 3
 
     run.process.terminate()
 

@@ -14,8 +14,8 @@ from streamfit.cluster.transport import Client, Peer
 from streamfit.protocol.messages import RunCommand, StopNode, Timeout
 from streamfit.protocol.training import PutRows, ReadSnapshot, TakeSnapshot
 from tests import models, tally
-from tests.integration.harness import are_gone, await_rows, drop, id_csv, node_processes, scrape, tallies
-from tests.support import wait_until
+from tests.integration.harness import await_rows, drop, id_csv, node_processes, scrape, tallies
+from tests.support import are_gone, wait_until
 
 
 class Gate:
@@ -42,7 +42,9 @@ def gate(tmp_path):
     return Gate(tmp_path)
 
 
-def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_trainer, gate, drops, checkpoint, caplog):
+def test_a_killed_program_is_replaced_in_place_and_a_lost_node_by_a_launch(
+    make_trainer, gate, drops, checkpoint, caplog
+):
     trainer = make_trainer(gate.build, workers=2)
     drop(drops, "a.csv", id_csv(range(100)))
     trainer.attach(source={"path": drops}, trigger="100ms")
@@ -57,9 +59,10 @@ def test_a_killed_node_is_replaced_in_mid_batch_and_in_a_quiet_spell(make_traine
     await_rows(trainer, 300)
 
     assert "node 1 on 127.0.0.1 was killed, perhaps for lack of memory" in caplog.text
-    assert are_gone([process for node in first for process in node])
-
+    assert are_gone([program for _, program in first])
     second = node_processes(trainer)
+    assert [supervisor for supervisor, _ in second] == [supervisor for supervisor, _ in first]
+
     second[0][0].kill()
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_retries_total{cluster}"] == 2)
     wait_until(lambda: scrape(trainer.metrics_url)["streamfit_workers_live"] == 2)

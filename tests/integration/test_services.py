@@ -9,10 +9,9 @@ import psutil
 import pytest
 from kafka import KafkaAdminClient
 
-from tests.integration.harness import are_gone
 from tests.services import spark_kafka_jars
 from tests.services.process import Jvm, ServiceError, accepts_connections
-from tests.support import of_living, wait_until
+from tests.support import are_gone, of_living, wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "tests.services"]

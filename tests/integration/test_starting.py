@@ -8,8 +8,8 @@ from pyspark.sql import SparkSession
 
 import streamfit
 from tests import models
-from tests.integration.harness import are_gone, drop, id_csv, nodes_under
-from tests.support import wait_until
+from tests.integration.harness import drop, id_csv, nodes_under
+from tests.support import are_gone, wait_until
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.integration.harness import REPOSITORY, Job, are_gone, committed, drop, store_at
+from tests.integration.harness import REPOSITORY, Job, committed, drop, store_at
 from tests.services import spark_kafka_jars
-from tests.support import wait_until
+from tests.support import are_gone, wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 

@@ -51,9 +51,17 @@ class Nodes(Cluster):
         super().__init__([Node(rank, each, token, limits) for rank, each in enumerate(launched)], Halt())
         self.size = size
         self.broken = False
+        self.start_programs(limits.start_timeout)
 
-    def open_ports(self):
-        return [f"127.0.0.1:{port}" for port in self.everywhere(messages.FindFreePort())]
+    def start(self, builder, **keywords):
+        addresses = [f"127.0.0.1:{port}" for port in self.everywhere(messages.FindFreePort())]
+        start = Start(0, addresses, code(builder), settings(workers=self.size, **keywords))
+        self.each(lambda node: self.command(node, replace(start, rank=node.rank)))
+
+    def restart(self):
+        """Becomes its own successor, so that the fixtures go on sharing it."""
+        vars(self).update(vars(self.successor()), broken=False)
+        self.start_programs(120)
 
     def each(self, action):
         """A failure on every node leaves them fit for the next test. On only some, the rest may wait for ever."""
@@ -123,8 +131,7 @@ class Job:
         self.settings = settings(workers=nodes.size, **keywords)
         self.builder = code(builder)
         self.fields = fields_of(sample)
-        addresses = nodes.open_ports()
-        nodes.each(lambda node: nodes.command(node, Start(node.rank, addresses, self.builder, self.settings)))
+        nodes.start(builder, **keywords)
         bound = nodes.everywhere(Bind(self.fields))[0]
         self.signature, self.record = bound.signature, bound.record
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-import psutil
 import pytest
 
 from tests import models, tally
 from tests.learning.harness import Job, cut
+from tests.support import processes_of
 
 DATA = {"id": np.random.default_rng(0).integers(0, 9, 45), "y": np.zeros(45, int)}
 
@@ -26,5 +26,5 @@ def test_it_reads_learns_and_reports_as_the_keras_tally_does_without_tensorflow(
         np.testing.assert_allclose(found.step_losses, expected.step_losses, rtol=1e-5)
         assert vars(found) == vars(replace(expected, step_losses=found.step_losses, baseline=None, **inexact))
     np.testing.assert_array_equal(ours.state().weights, keras.state().weights)
-    (program,) = psutil.Process(numpy_nodes.chief.pid).children()
+    program = processes_of(numpy_nodes.chief).program
     assert not [each.path for each in program.memory_maps() if "tensorflow" in each.path]

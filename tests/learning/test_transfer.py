@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 
 import numpy as np
-import psutil
 import pytest
 
 from streamfit.cluster.halt import Halt
@@ -14,7 +13,7 @@ from streamfit.store.reader import Store
 from streamfit_connectors.filesystems import local
 from tests import models, tally
 from tests.learning.harness import Job, Nodes
-from tests.support import arrays_of, weights_in
+from tests.support import arrays_of, processes_of, weights_in
 from tests.unit.store.support import Watched, fail, writer_of
 
 DATA = {"id": np.array([1, 2]), "y": np.zeros(2, int)}
@@ -78,7 +77,7 @@ def test_a_snapshot_outlasts_later_training_and_a_failed_commit_and_is_then_free
 def test_a_chief_that_is_lost_during_a_commit_is_a_cluster_error_and_commits_nothing(tallying):
     tallying.train(1)
     snapshot = tallying.workers.snapshot(NOTHING)
-    (program,) = psutil.Process(tallying.job.nodes.chief.pid).children()
+    program = processes_of(tallying.job.nodes.chief).program
     tallying.root.after("create", "parts/", program.kill)
 
     with pytest.raises(ClusterError) as caught:

@@ -43,9 +43,11 @@ class TrainedBatch(NamedTuple):
 
 
 class Nodes:
-    """One launch of the nodes. Whatever they are asked after their loss raises the same error."""
+    """One start of the nodes' programs. Whatever they are asked after their loss raises the same error."""
 
-    def __init__(self):
+    def __init__(self, has_sound_hosts=True):
+        self.has_sound_hosts = has_sound_hosts
+        """If not, programs that are started in place die too."""
         self.model = ()
         self.loss = None
         self.is_frozen = False
@@ -287,7 +289,9 @@ class Driver(Process):
     def _restore(self, effect):
         if effect.relaunch:
             self.nodes.lose()
-            self.nodes = Nodes()
+            self.nodes = Nodes(has_sound_hosts=self.nodes.has_sound_hosts or not effect.in_place)
+            if not self.nodes.has_sound_hosts:
+                self.nodes.lose()
             yield from self._work_on_rows("launch", LAUNCHING)
         if self.nodes.loss or self.nodes.model != effect.head.model:
             self.nodes.model = ("half restored",)

@@ -51,6 +51,7 @@ class RunChecker:
         self._counted = []
         self._not_before = {}
         self._may_relaunch = False
+        self._restarted_in_vain = False
         self._model_failures = 0
         self._reasons = []
         """The errors with which the run may end."""
@@ -67,6 +68,8 @@ class RunChecker:
             self._callers[event.reply] = event
         elif kind is e.Fenced:
             self._reported = event.head
+        elif kind is e.Restored:
+            self._restarted_in_vain = False
         elif kind is e.Scored:
             self._may_relaunch |= bool(event.error)  # the publisher counts that failure
         elif kind is e.Failed:
@@ -154,6 +157,9 @@ class RunChecker:
             require(self._driver.nodes.have_failed, RESTARTS, "sound nodes are relaunched")
             require(self._may_relaunch, RETRIES, "a relaunch was not counted")
             self._may_relaunch = False
+            is_in_vain = effect.in_place and self._restarted_in_vain
+            require(not is_in_vain, RESTARTS, "nodes are restarted in place again, though that has just failed")
+            self._restarted_in_vain = effect.in_place
 
     def _train(self, effect):
         is_logged = effect.plan < self._store.logged

@@ -23,7 +23,8 @@ EXPORTING = (OSError, ClusterError, ModelError, ConfigError)
 
 OF_WRITES = ("write", "lost reply", "slow write", "hung write", "node dies in mid-upload")
 OF_WORK = (*OF_WRITES, "source", "launch", "train", "read", "export", "close")
-AT_ANY_MOMENT = ("node dies", "node freezes", "stream fails", "stop", "forced stop", "crash", "second driver")
+OF_NODES = ("node dies", "node freezes", "host goes bad")
+AT_ANY_MOMENT = (*OF_NODES, "stream fails", "stop", "forced stop", "crash", "second driver")
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -54,6 +55,11 @@ class RelaunchesAfterAFailureOfTheLog(Transition):
             self.lose_state(Nodes.BROKEN)
 
 
+class AlwaysRestartsInPlace(Transition):
+    def start(self, effect):
+        super().start(replace(effect, in_place=True) if isinstance(effect, e.Restore) else effect)
+
+
 class CountsOneLossOfTheNodesTwice(Transition):
     def failed(self, lane, error):
         if self.state.nodes is Nodes.BROKEN:
@@ -90,6 +96,7 @@ def assert_caught_by(invariant):
         (AcknowledgesBeforeTheCommit, invariants.DURABLE_FIRST),
         (ClaimsTheTokenBeforeLaunching, invariants.FENCING),
         (RelaunchesAfterAFailureOfTheLog, invariants.RESTARTS),
+        (AlwaysRestartsInPlace, invariants.RESTARTS),
         (CountsOneLossOfTheNodesTwice, invariants.RETRIES),
         (ForgetsWaitingCallers, invariants.REPLIES),
         (SharesItsLanesWithTheEarlierState, invariants.PURITY),

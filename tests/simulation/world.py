@@ -116,7 +116,8 @@ class World(Process):
         self.faults += 1
         self.trace.append((self.clock.now, f"!{driver.name}", fault))
         match fault:
-            case "node dies" | "node freezes":
+            case "node dies" | "node freezes" | "host goes bad":
+                driver.nodes.has_sound_hosts &= fault != "host goes bad"
                 driver.nodes.lose(is_frozen=fault == "node freezes")
                 driver.watch()
             case "stream fails":

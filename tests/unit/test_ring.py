@@ -80,19 +80,6 @@ def test_a_lost_node_ends_every_wait_and_the_survivors_join_a_new_ring(pool, nod
     assert count_nodes(pool, join(pool, [node(), *survivors])) == [4] * 4
 
 
-def test_leaving_ends_the_wait_for_a_frozen_node(pool, node):
-    ring, frozen = join(pool, [node(), node()])
-    exchange = pool.submit(ring.all_reduce, np.ones(3_000_000))
-    ring.leave()
-    with pytest.raises(ClusterError, match="told to leave"):
-        exchange.result(60)
-
-    joining = pool.submit(ring.join, 0, listen([ring, frozen]))
-    ring.leave()
-    with pytest.raises(ClusterError, match="told to leave"):
-        joining.result(60)
-
-
 def test_a_node_that_is_gone_before_the_join_is_named(node):
     ring, gone = node(), node()
     addresses = listen([ring, gone])

@@ -77,15 +77,15 @@ class Launch:
             )
         threading.Thread(target=process.wait, daemon=True).start()  # or it would end as a zombie
         deadline = time.monotonic() + self.timeout
-        while not all(ports := [announced_port(folder, name) or 0 for name in ("supervisor", "program")]):
+        while not (port := announced_port(folder)):
             if process.returncode is not None or time.monotonic() > deadline:
-                reason = log_tail(folder) or "It did not open its ports within `start_timeout`."
+                reason = log_tail(folder) or "It did not open its port within `start_timeout`."
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 shutil.rmtree(folder, ignore_errors=True)
                 raise ClusterError(reason)
             time.sleep(0.02)
-        return LaunchedNode(host, ports[0], ports[1], gpus, process.pid)
+        return LaunchedNode(host, port, gpus, process.pid)
 
 
 def _environment(gpus: list[str], threads: int) -> dict[str, str]:

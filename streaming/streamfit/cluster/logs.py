@@ -1,4 +1,4 @@
-"""A node's log, which both of its processes append to."""
+"""A node's log, which all of its processes append to."""
 
 from __future__ import annotations
 

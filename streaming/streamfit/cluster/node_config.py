@@ -8,11 +8,14 @@ from pathlib import Path
 
 LEASE_SECONDS = 20.0
 """A node exits when the driver has been silent for this long."""
+FORK = b"+"
+"""What a supervisor sends among its pulses to have a program forked."""
+PORT_FILE = "supervisor.port"
 
 
 @dataclass(frozen=True)
 class NodeConfig:
-    """The settings of one node's supervisor and program."""
+    """The settings of one node's processes."""
 
     program: str
     """The class to run, as "module:name". It is given the `Runner`."""
@@ -34,13 +37,13 @@ class NodeConfig:
         return cls(**json.loads((folder / "config.json").read_text()))
 
 
-def announce_port(folder: Path, process: str, port: int) -> None:
-    (folder / f"{process}.partial").write_text(str(port))
-    (folder / f"{process}.partial").rename(folder / f"{process}.port")
+def announce_port(folder: Path, port: int) -> None:
+    (folder / "port.partial").write_text(str(port))
+    (folder / "port.partial").rename(folder / PORT_FILE)
 
 
-def announced_port(folder: Path, process: str) -> int | None:
+def announced_port(folder: Path) -> int | None:
     try:
-        return int((folder / f"{process}.port").read_text())
+        return int((folder / PORT_FILE).read_text())
     except FileNotFoundError:
         return None

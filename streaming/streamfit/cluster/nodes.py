@@ -38,14 +38,28 @@ _CAUSE_SECONDS = 1.5
 class Node:
     """The driver's connections to one node's supervisor and program."""
 
-    def __init__(self, rank: int, launched: LaunchedNode, token: str, settings: ClusterSettings) -> None:
+    program: Client
+    """Set by `Cluster.start_programs`."""
+
+    def __init__(
+        self, rank: int, launched: LaunchedNode, token: str, settings: ClusterSettings, program_number: int = 1
+    ) -> None:
         self.rank = rank
         self.host, self.pid, self.gpus = launched.host, launched.pid, launched.gpus
+        self._launched, self._token, self._settings = launched, token, settings
         self.supervisor = Client(Peer(self.host, launched.supervisor_port, token))
-        timeouts = {Timeout.START: settings.start_timeout, Timeout.STALL: settings.stall_timeout}
-        self.program = Client(Peer(self.host, launched.program_port, token), timeouts)
+        self.program_number = program_number
         self.command_numbers = itertools.count()
         self.failure: str | None = None
+        self.has_supervisor = True
+
+    def connect(self, port: int) -> None:
+        timeouts = {Timeout.START: self._settings.start_timeout, Timeout.STALL: self._settings.stall_timeout}
+        self.program = Client(Peer(self.host, port, self._token), timeouts)
+
+    def successor(self) -> Node:
+        """The same node with its next program."""
+        return Node(self.rank, self._launched, self._token, self._settings, self.program_number + 1)
 
     def __str__(self) -> str:
         return f"node {self.rank} on {self.host}"
@@ -73,7 +87,10 @@ class Cluster:
         echoes: bool = False,
         beside_driver: Sequence[str] = (),
     ) -> Cluster:
-        """`beside_driver` has an address of this host for each further node to start here. Those come first."""
+        """`beside_driver` has an address of this host for each further node to start here. Those come first.
+
+        `start_programs` comes next. Until it returns, the cluster can only be stopped.
+        """
         from streamfit.cluster.launch import Launch
 
         await_slots(context, settings.workers, settings.start_timeout, halt)
@@ -95,6 +112,31 @@ class Cluster:
             raise
         assert cluster is not None
         return cluster
+
+    def start_programs(self, seconds: float) -> None:
+        """Waits until each node's program listens. A node's first program has to wait for its imports."""
+        deadline = time.monotonic() + seconds
+
+        def start(node: Node) -> None:
+            while time.monotonic() < deadline:
+                self.require_alive()
+                with self._connection(node), suppress(flight.FlightTimedOutError):
+                    if port := node.supervisor.call(messages.StartProgram(node.program_number)):
+                        return node.connect(port)
+            raise ClusterError(
+                f"The program of {node} did not start in {spell_duration(seconds)}. "
+                f"If it was only slow, raise `{Timeout.START}`."
+            )
+
+        self.each(start)
+
+    def successor(self) -> Cluster | None:
+        """Hands the nodes on to a cluster whose `start_programs` replaces their programs, unless one is lost."""
+        if self._stopped.is_set() or not all(node.has_supervisor for node in self.nodes):
+            return None
+        self._stopped.set()
+        self._pool.shutdown(wait=False)
+        return Cluster([node.successor() for node in self.nodes], self._halt)
 
     @property
     def chief(self) -> Node:
@@ -122,7 +164,8 @@ class Cluster:
         wait(futures, return_when=FIRST_EXCEPTION)
         wait(futures, _CAUSE_SECONDS)  # a peer's complaint can arrive before its cause
         if failures := [error for future in futures if future.done() and (error := future.exception())]:
-            raise min(failures, key=lambda error: isinstance(error, ClusterError))
+            causes = {node.failure for node in self.nodes}
+            raise min(failures, key=lambda error: (isinstance(error, ClusterError), str(error) not in causes))
         return [future.result() for future in futures]
 
     def command(self, node: Node, command: Command[T]) -> T:
@@ -190,13 +233,14 @@ class Cluster:
             raise
         except WireError as error:
             deadline = time.monotonic() + 2 * _RENEW_SECONDS
-            while not node.failure and time.monotonic() < deadline and not self._stopped.wait(0.05):
+            while not node.failure and time.monotonic() < deadline and not self._stopped.wait(0.01):
                 pass
             raise ClusterError(node.failure or f"The connection to {node} failed: {reason_for(error)}") from None
 
     def _keep_lease(self, node: Node) -> None:
-        misses, renewal = 0, messages.RenewLease()
-        while not node.failure and not self._stopped.is_set():
+        """Goes on after the program has ended, so that the supervisor stays to start another."""
+        misses, renewal = 0, messages.RenewLease(node.program_number)
+        while node.has_supervisor and not self._stopped.is_set():
             try:
                 ended = node.supervisor.call(renewal)
             except WireError as error:
@@ -204,11 +248,12 @@ class Cluster:
                 refused = "Connection refused" in str(error)
                 if refused or misses * (node.supervisor.seconds_for(renewal) + _RENEW_SECONDS) >= LEASE_SECONDS:
                     what = "is gone; its executor may have been lost" if refused else "does not answer"
-                    node.failure = f"The supervisor of {node} {what}."
+                    node.has_supervisor, node.failure = False, node.failure or f"The supervisor of {node} {what}."
             else:
                 misses = 0
-                if ended:
-                    node.failure = f"The process of {node} {_ending(ended.status)}. Its log ends:\n{ended.log}"
+                if not ended:
+                    continue  # the supervisor has done the waiting
+                node.failure = f"The process of {node} {_ending(ended.status)}. Its log ends:\n{ended.log}"
             self._stopped.wait(_RENEW_SECONDS)
 
 

@@ -20,7 +20,6 @@ _LENGTH = struct.Struct("<Q")
 _PROOF_BYTES = 32
 _MOST_CALLERS = 64
 """How many connections may be waiting to show their proof. Past that, the oldest is closed."""
-_POLL_MS = 100
 _WHOLE_BYTES = 1 << 14
 """Up to this size, an all-reduce costs its round trips rather than its bytes."""
 
@@ -29,7 +28,7 @@ class Ring:
     """One node's place in a ring: it sends to the next rank, and receives from the previous one.
 
     All nodes must make the same exchanges in the same order. None has a timeout, as the driver owns the deadlines.
-    A broken ring raises ClusterError until the node has joined another. Only `leave` is for other threads.
+    A broken ring raises ClusterError until the node has joined another.
     """
 
     _next: socket.socket
@@ -59,15 +58,8 @@ class Ring:
         finally:
             self._stop_listening()
 
-    def leave(self, reason: str = "The node was told to leave its ring.") -> None:
-        """Breaks the ring. That ends any wait on this node, and then on its neighbours."""
-        self.failure = self.failure or reason
-        for connection in list(self._connections):
-            with suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
-
     def close(self) -> None:
-        self.leave()
+        """Leaves the ring, which ends any wait of the neighbours, and so in turn of all nodes."""
         self._stop_listening()
         while self._connections:
             self._connections.pop().close()
@@ -101,11 +93,12 @@ class Ring:
 
     def _exchange(self, outgoing: np.ndarray, incoming: np.ndarray) -> None:
         """Sends and receives at once. If all nodes sent first, a large message would block them all."""
+        if self.failure:
+            raise ClusterError(self.failure)
         length = bytearray(_LENGTH.size)
         unsent = [memoryview(_LENGTH.pack(outgoing.nbytes)), outgoing.view(np.uint8).data]
         unfilled = [memoryview(length), incoming.view(np.uint8).data]
         while True:
-            self._require_whole()
             if unsent:
                 self._send(unsent)
             if unfilled:
@@ -159,11 +152,10 @@ class Ring:
         callers: dict[socket.socket, bytes] = {}
         try:
             while True:
-                self._require_whole()
                 ready = select.poll()
                 for each in (self._listener, *callers):
                     ready.register(each, select.POLLIN)
-                ready.poll(_POLL_MS)
+                ready.poll()
                 with suppress(BlockingIOError, ConnectionError):
                     caller = self._listener.accept()[0]
                     caller.setblocking(False)
@@ -192,12 +184,9 @@ class Ring:
         if listener:
             listener.close()
 
-    def _require_whole(self) -> None:
-        if self.failure:
-            raise ClusterError(self.failure)
-
     def _broken(self, neighbour: int, what: str) -> ClusterError:
-        self.leave(f"Node {(self.rank + neighbour) % self.size} {what}.")
+        self.failure = f"Node {(self.rank + neighbour) % self.size} {what}."
+        self.close()
         return ClusterError(self.failure)
 
 

@@ -5,24 +5,23 @@ from __future__ import annotations
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from streamfit.cluster.logs import NodeLog, log_tail
 from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_port
-from streamfit.cluster.transport import Server
-from streamfit.protocol.messages import ProgramExit, RenewLease, StopNode
+from streamfit.cluster.programs import Programs
+from streamfit.cluster.transport import Handlers, Server
+from streamfit.protocol.messages import ProgramExit, RenewLease, StartProgram, StopNode
 
 
 class Supervisor:
-    """Starts a node's program, and ends the node when told to or when the driver or the executor has gone."""
+    """Runs a node's programs, and ends the node when told to or when the driver or the executor has gone."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -31,30 +30,26 @@ class Supervisor:
         self._stopped = threading.Event()
         self._executor = psutil.Process(pid) if (pid := self._config.executor_pid) else None
         self._log = NodeLog(folder, self._config.echo)
-        # The program ends the node when this pipe closes or falls silent, in case this process is killed or frozen.
-        self._program = subprocess.Popen(
-            [sys.executable, "-P", "-m", "streamfit.worker.server", str(folder), str(os.getpid())],
-            stdin=subprocess.PIPE,
-        )
-        assert self._program.stdin is not None
-        self._pulse = self._program.stdin.fileno()
-        os.set_blocking(self._pulse, False)
+        self._programs = Programs(folder)
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: self._stopped.set())
-        server = Server(self._config.host, self._config.token, {RenewLease: self._renew, StopNode: self._stop})
-        announce_port(self._folder, "supervisor", server.port)
+        handlers: Handlers = {StartProgram: self._start, RenewLease: self._renew, StopNode: self._stop}
+        server = Server(self._config.host, self._config.token, handlers)
+        announce_port(self._folder, server.port)
         while not self._stopped.wait(0.5) and time.monotonic() < self._expires and self._executor_lives():
             self._log.trim()
-            with suppress(OSError):  # the program has ended, or is frozen itself
-                os.write(self._pulse, b".")
+            self._programs.pulse()
         self._clear_away()
         threading.Thread(target=server.shutdown, daemon=True).start()
         time.sleep(0.1)  # lets the reply to StopNode leave
 
-    def _renew(self, _: RenewLease) -> ProgramExit | None:
+    def _start(self, request: StartProgram) -> int | None:
+        return self._programs.start(request.number)
+
+    def _renew(self, request: RenewLease) -> ProgramExit | None:
         self._expires = time.monotonic() + LEASE_SECONDS
-        status = self._program.poll()
+        status = self._programs.exit_status(request.number)
         return None if status is None else ProgramExit(status, log_tail(self._folder))
 
     def _stop(self, _: StopNode) -> None:
@@ -62,8 +57,7 @@ class Supervisor:
         self._stopped.set()
 
     def _clear_away(self) -> None:
-        self._program.kill()
-        self._program.wait()
+        self._programs.end()
         self._log.flush()
         shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -174,6 +174,8 @@ class Restore(Effect):
     lane = Lane.NODES
     head: Manifest
     relaunch: bool
+    in_place: bool = False
+    """Whether it is enough to replace their programs, if all the supervisors can do that."""
 
 
 @dataclass(frozen=True)

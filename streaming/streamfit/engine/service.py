@@ -133,9 +133,9 @@ class Service:
                 assert self.source and self.source.ranges and batch.range  # noqa: PT018
                 self.source.ranges.append(batch.range)
                 return e.Logged()
-            case e.Restore(head, relaunch):
+            case e.Restore(head, relaunch, in_place):
                 if relaunch:
-                    self.workers.stop()
+                    self.workers.restart(in_place)
                 self.workers.restore(head)
                 return e.Restored()
             case e.Plan():
@@ -159,7 +159,7 @@ class Service:
                 self._report(effect)
             case e.ReportRetry(error, pause):
                 self._status.retries[str(transient_domain(error))] += 1
-                log.warning("%s\nTrying again in %s.", error, spell_duration(pause))
+                log.warning("%s\nTrying again %s.", error, f"in {spell_duration(pause)}" if pause else "now")
             case e.Interrupt(is_forced):
                 self._halt.asked.set()
                 if is_forced:

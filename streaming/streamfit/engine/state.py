@@ -62,6 +62,8 @@ class State:
     """Whether the stream has run. Until then every failure is final."""
     source_has_ended: bool = False
     nodes: Nodes = Nodes.STALE
+    may_restart_in_place: bool = True
+    """Not again until the nodes have got somewhere, as the fault may lie with a host or a template."""
     busy: dict[Lane, Task] = field(default_factory=dict)
     backoff: dict[Lane, float] = field(default_factory=dict)
     """The lanes whose last effect failed, and when each may try again."""

@@ -77,6 +77,7 @@ class Transition:
                 state.trained += (trained,)
                 if state.applied > state.furthest:
                     state.furthest, state.retries = state.applied, state.retries.after_success()
+                    state.may_restart_in_place = True
                 if trained.manifest.batch_rows.read:
                     state.last_data = self.now
             case e.SnapshotTaken(snapshot) if state.nodes is Nodes.READY:
@@ -93,7 +94,7 @@ class Transition:
             case e.Restored():
                 state.nodes = Nodes.READY
                 if not state.logged:
-                    state.retries = state.retries.after_success()
+                    state.retries, state.may_restart_in_place = state.retries.after_success(), True
             case e.Failed(lane, error):
                 self.failed(lane, error)
             case e.StopAsked(error, is_forced):
@@ -143,6 +144,7 @@ class Transition:
         state.furthest -= len(batches)
         state.overflowed = tuple(each for each in state.overflowed if each not in done)
         state.retries = state.retries.after_success(of_model=False)
+        state.may_restart_in_place |= state.nodes is Nodes.READY
         self.effects.append(e.Report(event.head, batches, event.seconds))
         if state.submitted and state.submitted.batch in done:
             self.acknowledge()
@@ -233,7 +235,8 @@ class Transition:
         state = self.state
         effect: Effect | None = None
         if state.nodes is not Nodes.READY:
-            effect = e.Restore(state.durable, relaunch=state.nodes is Nodes.BROKEN)
+            relaunch = state.nodes is Nodes.BROKEN
+            effect = e.Restore(state.durable, relaunch, in_place=relaunch and state.may_restart_in_place)
         elif state.trained and self.must_commit():
             effect = e.TakeSnapshot(state.durable, state.trained)
         elif state.scoring:
@@ -306,3 +309,4 @@ class Transition:
             self.state.scoring = None
         elif isinstance(effect, e.Restore):
             self.state.nodes = Nodes.STALE  # if only the store fails, the new nodes are kept
+            self.state.may_restart_in_place &= not effect.relaunch

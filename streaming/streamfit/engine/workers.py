@@ -14,7 +14,7 @@ from streamfit.config.code import Code
 from streamfit.config.settings import Settings
 from streamfit.engine.transfer import ChiefSnapshot, send_files
 from streamfit.ingest.routing import BatchRouting
-from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.errors import ClusterError, ConfigError
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import Begin, BeginScoring, DeleteFiles, FindFreePort, OpenAttempt, WarmStart
 from streamfit.store.deltas import KINDS, next_delta
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("streamfit")
 _PROGRAM = "streamfit.worker.keras_training:KerasTraining"
 _WARM_START = "warm_start.keras"
+_FORK_SECONDS = 15.0
+"""How long a restart in place may take to kill the programs and fork others."""
 
 
 class Workers:
@@ -70,7 +72,9 @@ class Workers:
     def restore(self, head: Manifest) -> None:
         """Does only what is needed for every node to hold `head`'s model, which is usually nothing."""
         if self._cluster is None:
-            self._start()
+            self._cluster = Cluster.launch(self._context, _PROGRAM, self._settings.cluster, self._halt)
+            self.cluster.start_programs(self._settings.cluster.start_timeout)
+            self._build()
         self.cluster.require_alive()
         if not self._has_trained and self._is_based_on(head):
             return
@@ -129,19 +133,34 @@ class Workers:
         self._base, self._has_trained = ChiefSnapshot(self.cluster, self.model, delta), False
         return self._base
 
+    def restart(self, in_place: bool) -> None:
+        """Gives every node a new program if it may and can. Otherwise it ends them, and `restore` launches others."""
+        if in_place and self._cluster and (successor := self._cluster.successor()):
+            self._change_to(successor)
+            try:
+                successor.start_programs(min(_FORK_SECONDS, self._settings.cluster.start_timeout))
+            except ClusterError as error:
+                log.info("The nodes cannot be restarted in place, so new ones are launched. %s", error)
+            else:
+                self._build()
+                return
+        self.stop()
+
     def stop(self) -> None:
-        cluster, self._cluster = self._cluster, None
-        if cluster:
-            cluster.stop()
-        self.model = self.signature = self._base = self._initial = None
+        self.interrupt()
+        self._change_to(None)
 
     def interrupt(self) -> None:
         """Ends the nodes under another thread's batch."""
         if cluster := self._cluster:
             cluster.stop()
 
-    def _start(self) -> None:
-        cluster = self._cluster = Cluster.launch(self._context, _PROGRAM, self._settings.cluster, self._halt)
+    def _change_to(self, cluster: Cluster | None) -> None:
+        self._cluster = cluster
+        self.model = self.signature = self._base = self._initial = None
+
+    def _build(self) -> None:
+        cluster = self.cluster
         ports = cluster.everywhere(FindFreePort())
         addresses = [host_and_port(node.host, port) for node, port in zip(cluster.nodes, ports, strict=True)]
         cluster.each(lambda node: cluster.command(node, Start(node.rank, addresses, self._builder, self._settings)))

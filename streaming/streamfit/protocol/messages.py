@@ -90,11 +90,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class LaunchedNode:
-    """Where a node that has just started listens, and what it was given."""
+    """Where a new node's supervisor listens, and what it was given."""
 
     host: str
     supervisor_port: int
-    program_port: int
     gpus: list[str]
     pid: int
 
@@ -107,8 +106,16 @@ class ProgramExit:
     log: str
 
 
+class StartProgram(Request[int | None], deadline=3):
+    """Has a supervisor start a program in place of any with a lower number. It is sent until the reply is a port."""
+
+    number: int
+
+
 class RenewLease(Request[ProgramExit | None], deadline=3):
-    """Tells a supervisor that the driver lives. The reply is None while the program does too."""
+    """Tells a supervisor that the driver lives. It replies when that program ends, or with None after a second."""
+
+    number: int
 
 
 class StopNode(Request[None], deadline=3):

@@ -11,17 +11,7 @@ from streamfit.protocol.splits import Key, SplitReport
 
 
 class FindFreePort(Command[int], deadline=Timeout.START):
-    """Has the node leave its ring, and open a port at which to join a new one."""
-
-
-class JoinRing(Command[None], deadline=Timeout.START):
-    """Joins a started node to a new ring of the same size. It keeps its rank and its model."""
-
-    addresses: list[str]
-
-
-class LeaveRing(Request[None], deadline=Timeout.STALL):
-    """Breaks the node's ring, which ends a command that is waiting for another node."""
+    """Has the node open a port at which to meet the others."""
 
 
 class WriteFile(Upload, deadline=Timeout.STALL):

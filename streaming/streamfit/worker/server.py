@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import errno
-import gc
-import os
 import queue
-import select
-import shutil
-import signal
-import sys
 import threading
 import traceback
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Protocol
 
-from streamfit.cluster.node_config import LEASE_SECONDS, NodeConfig, announce_port
+from streamfit.cluster.node_config import NodeConfig
 from streamfit.cluster.transport import Handlers, Server
 from streamfit.protocol.disks import EXECUTOR_SCRATCH
 from streamfit.protocol.errors import ClusterError, ModelError, StorageError, StreamfitError
@@ -43,9 +36,10 @@ class Program(Protocol):
 class Runner:
     """Answers a node's requests. It runs commands in turn on one thread, as Keras keeps state for each thread."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: NodeConfig, program_class: Future[Any]) -> None:
         self.folder = folder
-        self.config = NodeConfig.read(folder)
+        self.config = config
+        self._program_class = program_class
         self.handlers: Handlers = {RunCommand: self._run_command}
         """Requests that are answered on other threads, even during a command. A program adds its own."""
         self._program: Program | None = None
@@ -53,14 +47,13 @@ class Runner:
         self._statuses: dict[int, Future[CommandStatus]] = {}
         self._newest = 0
         self._lock = threading.Lock()
+        self.server = Server(config.host, config.token, self.handlers)
 
     def serve(self) -> None:
-        server = Server(self.config.host, self.config.token, self.handlers)
-        announce_port(self.folder, "program", server.port)
         while True:
             command, status = self._queue.get()
             try:
-                program = self._program = self._program or _import_quickly(self.config.program)(self)
+                program = self._program = self._program or self._program_class.result()(self)
                 status.set_result(CommandStatus(True, result=program.commands[type(command)](command)))
             except BaseException as error:  # also a sys.exit in the user's code
                 with suppress(OSError):  # the log's disk may be full
@@ -88,31 +81,3 @@ class Runner:
             return error
         kind = ClusterError if self._program and self._program.is_transient(error) else ModelError
         return kind("".join(traceback.format_exception(error)).strip())
-
-
-def _import_quickly(name: str) -> Any:
-    """The garbage collector would spend a third of TensorFlow's import on objects that live for ever."""
-    gc.disable()
-    try:
-        return resolve_name(name)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _exit_with_supervisor(folder: Path, group: int) -> None:
-    pipe = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-
-    def wait() -> None:
-        while select.select([pipe], [], [], LEASE_SECONDS)[0] and os.read(pipe, 1 << 16):
-            pass
-        shutil.rmtree(folder, ignore_errors=True)
-        os.killpg(group, signal.SIGKILL)
-
-    threading.Thread(target=wait, daemon=True).start()
-
-
-if __name__ == "__main__":
-    _exit_with_supervisor(Path(sys.argv[1]), int(sys.argv[2]))
-    Runner(Path(sys.argv[1])).serve()

@@ -87,10 +87,8 @@ class Training(ABC):
         self._snapshots = Snapshots()
         self._files = ReceivedFiles(runner.folder)
         runner.handlers.update(self._buffer.handlers() | self._snapshots.handlers() | self._files.handlers())
-        runner.handlers[messages.LeaveRing] = lambda _: self.ring.leave()
         self.commands: Handlers = {
             messages.FindFreePort: lambda _: self.ring.listen(),
-            messages.JoinRing: lambda command: self.ring.join(self.job.rank, command.addresses),
             Start: self._start,
             Bind: self._bind,
             messages.WarmStart: lambda command: self.warm_start(self._files.folder / command.file),

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 
-from tests.integration.harness import Job, are_gone, scrape
-from tests.support import wait_until
+from tests.integration.harness import Job, scrape
+from tests.support import are_gone, wait_until
 
 PHASES = ("load", "train", "snapshot", "commit", "committed", "between")
 HEAL_SECONDS = 400

@@ -3,8 +3,8 @@ import os
 import pytest
 
 from streamfit.tfos import TFCluster
-from tests.integration.harness import are_gone, nodes_under
-from tests.support import wait_until
+from tests.integration.harness import nodes_under
+from tests.support import are_gone, wait_until
 
 
 @pytest.fixture

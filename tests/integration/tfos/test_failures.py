@@ -2,13 +2,12 @@
 
 import time
 
-import psutil
 import pytest
 from pyspark.streaming import StreamingContext
 
 from streamfit import ClusterError, ConfigError, ModelError
 from streamfit.tfos import TFCluster
-from tests.support import wait_until
+from tests.support import processes_of, wait_until
 
 
 def read_all(_, ctx):
@@ -115,7 +114,7 @@ def test_a_function_that_never_returns_meets_the_timeout(start_and_await):
 
 def test_a_killed_node_is_named(sc, start):
     cluster = start(read_all)
-    psutil.Process(cluster._nodes.members[1].node.pid).children()[0].kill()
+    processes_of(cluster._nodes.members[1].node).program.kill()
 
     with pytest.raises(ClusterError, match=r"worker:1 on 127\.0\.0\.1 was lost.*lack of memory"):
         cluster.train(sc.range(100), 1)

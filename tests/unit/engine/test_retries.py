@@ -8,12 +8,12 @@ from streamfit.protocol.errors import Diverged, SourceError
 USUAL = ClusterSettings()
 
 
-def test_pauses_double_up_to_a_minute_and_start_again_after_a_success():
+def test_lost_nodes_are_restarted_at_once_and_pauses_double_up_to_a_minute_and_start_again_after_a_success():
     retries = Retries()
 
     pauses = [(retries := retries.after_failure(ClusterError(), 0, USUAL)).pause for _ in range(9)]
 
-    assert pauses == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
+    assert pauses == [0, 1, 2, 4, 8, 16, 32, 60, 60]
     assert retries.after_success().after_failure(OSError(), 0, USUAL).pause == 0.5
 
 

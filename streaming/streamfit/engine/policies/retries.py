@@ -21,11 +21,8 @@ class Retries:
     times: tuple[float, ...] = ()
     in_a_row: int = 0
     of_model: int = 0
-
-    @property
-    def pause(self) -> float:
-        """The wait before the latest retry."""
-        return min(_FIRST_PAUSE * 2 ** min(self.in_a_row - 1, 16), _LONGEST_PAUSE)
+    pause: float = 0
+    """The wait before the latest retry."""
 
     def after_success(self, *, of_model: bool = True) -> Retries:
         return Retries(self.times, 0, 0 if of_model else self.of_model)
@@ -42,7 +39,9 @@ class Retries:
             return error
         times = tuple(each for each in self.times if each > now - settings.retry_window)
         if max(len(times), self.in_a_row) < settings.max_retries:
-            return Retries((*times, now), self.in_a_row + 1, of_model)
+            is_at_once = domain is Domain.CLUSTER and not self.in_a_row  # waiting does not bring a node back
+            pause = 0 if is_at_once else min(_FIRST_PAUSE * 2 ** min(self.in_a_row, 16), _LONGEST_PAUSE)
+            return Retries((*times, now), self.in_a_row + 1, of_model, pause)
         span = f"within {spell_duration(settings.retry_window)}" if len(times) >= settings.max_retries else "in a row"
         kind = _FINAL.get(domain, ClusterError)
         return kind(f"{error}\nGave up after {settings.max_retries} retries {span} (`max_retries`).")

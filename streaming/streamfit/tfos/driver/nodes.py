@@ -85,6 +85,7 @@ class Nodes:
         with self._starting():
             here = [self.server.own_address] * on_driver
             self._cluster = Cluster.launch(context, _PROGRAM, settings, Halt(), echoes=True, beside_driver=here)
+            self.cluster.start_programs(timeout)
             self.members = [Member(node, role) for node, role in zip(self.cluster.nodes, roles, strict=True)]
             self.cluster.each(self._prepare)
         self.workers = [each for each in self.members if each.role.job_name in WORKER_JOBS]
