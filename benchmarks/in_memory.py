@@ -42,8 +42,8 @@ def our_loop(build: Callable[[], Any], columns: dict[str, np.ndarray], label: st
     learner = Learner(model, signature, to_fields(fields), settings, Group(), sync_every=1)
     batch = pa.record_batch({each.name: _in_arrow(columns[each.name]) for each in signature.columns})
     rows = RowQueue(signature.columns)
-    rows.add(itertools.chain([batch.slice(0, 1)], itertools.repeat(batch)))
-    xla = learner.xla_is_faster(rows.take(1))
+    rows.add(itertools.repeat(batch))
+    xla = learner.choose_loop(rows.take(count), None).xla
 
     def train() -> None:
         (schedule := Schedule(0, 1, batch_size)).add(count, 0)
@@ -61,7 +61,7 @@ def _in_arrow(values: np.ndarray) -> pa.Array:
 
 
 def bare_keras(build: Callable[[], Any], x: np.ndarray, y: np.ndarray, batch_size: int, xla: bool) -> Train:
-    """Keras's `train_step` alone, many times in each call, on tensors that are ready. It drops a last part-minibatch."""
+    """Keras's `train_step` alone, many times in each call, on ready tensors. It drops a last short minibatch."""
     import tensorflow as tf
 
     model, steps = build(), len(x) // batch_size

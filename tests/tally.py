@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 
 from streamfit.protocol.schema import Signature, TensorBinding
-from streamfit.protocol.training import StepLoss, TrainingReport
+from streamfit.protocol.training import LoopChoice, StepLoss, TrainingReport
 from streamfit.store.layout import OPTIMIZER, Entry
 from streamfit.store.manifest import ModelRecord
 from streamfit.store.matching import match
@@ -92,8 +92,8 @@ class TallyLearner:
         scores = {name: {"loss": total / rows} for name, (total, rows) in spans.items()}
         return TrainingReport(trained=int(sums[1]), step_losses=self._losses, metric_names=("loss",), **scores)
 
-    def xla_is_faster(self, columns):
-        return False
+    def choose_loop(self, sample, timed):
+        return LoopChoice(False, "it is NumPy")
 
 
 class TallyTraining(Training):

@@ -166,8 +166,9 @@ class Job:
         assert all(other == first for other in others), "the nodes report different outcomes"
         return combined(reports)
 
-    def try_xla(self, data):
-        return self.nodes.command(self.nodes.chief, messages.TryXla(self.send(data)[0]))
+    def choose_loop(self, data, timed=None):
+        self.send(data)
+        return self.nodes.command(self.nodes.chief, messages.ChooseLoop(timed))
 
     def state(self):
         first, *others = self.nodes.each(self._parts)

@@ -58,7 +58,7 @@ def test_xla_gives_the_same_update_and_its_trial_leaves_no_mark(nodes):
     job = Job(nodes(1), models.network, data)
     start = job.state()
 
-    job.try_xla(data)
+    assert job.choose_loop(data).is_timed
     assert job.state() == start
 
     job.train(data, xla=True)

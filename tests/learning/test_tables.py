@@ -24,11 +24,11 @@ def wide(optimizer, size=1 << 17, **options):
     return model
 
 
-def train_with_deltas(job, count=2):
+def train_with_deltas(job, count=2, xla=False):
     """Checks that the deltas rebuild the very state, and are small."""
     full, deltas = job.state().parts, []
     for seed in range(count):
-        job.train(rows(21, seed), [13, 8])
+        job.train(rows(21, seed), [13, 8], xla)
         deltas.append(job.delta(seed + 1))
     chain = full | {name: part for delta in deltas for name, part in delta.items()}
     assert len(chain) == len(KINDS) * (1 + count)

@@ -22,7 +22,6 @@ from streamfit.protocol.training import (
     StepLoss,
     Train,
     TrainingReport,
-    TryXla,
 )
 
 _POLL_SECONDS = 0.5
@@ -127,11 +126,7 @@ class TrainingCoordinator(threading.Thread):
         return combined([each for each in reports if each]) if final else None
 
     def _begin_training(self, assignments: Sequence[SplitAssignment], check_every_step: bool) -> None:
-        workers = self._workers
-        if workers.xla is None and workers.model:
-            faster = self._cluster.command(self._cluster.nodes[assignments[0].rotation], TryXla(assignments[0]))
-            workers.model = workers.model.model_copy(update={"xla": faster})
-        workers.begin(check_every_step)
+        self._workers.begin(check_every_step, assignments[0].rotation)
 
 
 def combined(reports: Sequence[TrainingReport]) -> TrainingReport:

@@ -16,7 +16,16 @@ from streamfit.engine.transfer import ChiefSnapshot, send_files
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ClusterError, ConfigError
 from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import Begin, BeginScoring, DeleteFiles, FindFreePort, OpenAttempt, WarmStart
+from streamfit.protocol.training import (
+    Begin,
+    BeginScoring,
+    ChooseLoop,
+    DeleteFiles,
+    FindFreePort,
+    LoopChoice,
+    OpenAttempt,
+    WarmStart,
+)
 from streamfit.store.deltas import KINDS, next_delta
 from streamfit.store.manifest import NOTHING, Manifest, ModelRecord
 from streamfit.store.matching import match
@@ -47,6 +56,7 @@ class Workers:
         self._cluster: Cluster | None = None
         self.model: ModelRecord | None = None
         self.signature: Signature | None = None
+        self._loop: LoopChoice | None = None
         self._base: Manifest | ChiefSnapshot | None = None
         """The state that the nodes last loaded or froze, to which a delta would be added."""
         self._has_trained = False
@@ -84,7 +94,8 @@ class Workers:
             send_files(self.cluster, self._store.parts(head), self.cluster.nodes)
             self._load(head.model, head)
             self._delete_files()
-            self.model = model.model_copy(update={"xla": head.model.xla})
+            # Formats 1 and 2 hold the outcome of a trial with one step in each XLA call.
+            self.model = model.model_copy(update={"xla": head.model.xla if head.model.layout else None})
         elif self._initial:
             self._load(self._initial, NOTHING)
 
@@ -108,20 +119,25 @@ class Workers:
         nodes = tuple(node.program.peer for node in self.cluster.nodes)
         return BatchRouting(attempt_id, nodes, columns, self._settings.cluster.stall_timeout)
 
-    def begin(self, check_every_step: bool) -> None:
+    def begin(self, check_every_step: bool, rank_with_rows: int) -> None:
+        if self._loop is None:
+            self._loop = self.choose_loop(rank_with_rows)
+            log.info("Training %s.", self._loop)
         self._has_trained = True
-        self.cluster.everywhere(Begin(bool(self.xla), check_every_step))
+        self.cluster.everywhere(Begin(self._loop.xla, check_every_step))
 
     def begin_scoring(self, in_training_mode: bool) -> None:
         self.cluster.everywhere(BeginScoring(in_training_mode))
 
-    @property
-    def xla(self) -> bool | None:
-        """None until it has been timed."""
-        model = self._settings.model
-        if model.xla != "auto" or model.deterministic:
-            return model.xla is True
-        return self.model.xla if self.model else None
+    def choose_loop(self, rank_with_rows: int = 0) -> LoopChoice:
+        """Finds out whether to train with XLA. Only a timed trial's outcome is kept, as it alone might not repeat."""
+        assert self.model is not None
+        if self._settings.model.xla is False:
+            return LoopChoice(False, "`xla` is false")
+        choice = self.cluster.command(self.cluster.nodes[rank_with_rows], ChooseLoop(self.model.xla))
+        if choice.is_timed:
+            self.model = self.model.model_copy(update={"xla": choice.xla})
+        return choice
 
     def snapshot(self, head: Manifest) -> ChiefSnapshot:
         """Has the chief freeze its state for the commit that follows `head`. It replaces any earlier snapshot."""
@@ -171,7 +187,7 @@ class Workers:
         return self._base is not None and self._base.parts == head.parts
 
     def _bind(self, fields: Fields) -> ModelRecord:
-        self.model = self._base = self._initial = None
+        self.model = self._loop = self._base = self._initial = None
         first, *others = self.cluster.everywhere(Bind(fields))
         for other in others:
             try:

@@ -72,5 +72,5 @@ class Averaging:
 
     def _row_means(self, rows: Tensor, values: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
         (everyones,) = self._group.gather([tf.IndexedSlices(tf.cast(share, values.dtype) * values, rows)], self._dtype)
-        rows, _, sums = merged(everyones.indices, everyones.values)
-        return rows, sums
+        rows, summed = merged(everyones.indices)
+        return rows, summed(everyones.values)

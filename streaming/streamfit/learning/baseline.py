@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,8 @@ import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.objective import is_summed
-from streamfit.learning.packing import model_data
+from streamfit.learning.packing import blank_rows, column_specs, label_data, model_data, to_tensor
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
 log = logging.getLogger("streamfit")
@@ -37,6 +37,7 @@ class Baseline:
         self._model = model
         self._signature = signature
         self._batch_size = batch_size
+        self._specs = column_specs(signature)
         self._needed = {use.column for use in (*signature.labels.values(), signature.weight) if use}
         self._outputs: list[_Output] | None = None
         self.begin()
@@ -44,13 +45,13 @@ class Baseline:
     def begin(self) -> None:
         self._sums, self._rows = np.zeros(2), 0
 
-    def add(self, columns: Sequence[np.ndarray]) -> None:
+    def add(self, columns: Rows) -> None:
         """Takes the rows of a run of steps."""
         if not (rows := len(columns[0])):
             return
         try:
             if self._outputs is None:
-                self._outputs = _outputs_of(self._model, self._signature, columns)
+                self._outputs = _outputs_of(self._model, self._signature)
             losses = self._losses(columns, rows) if self._outputs else None
         except Exception as error:  # a loss of the user's own may refuse a constant, and that must not end training
             log.warning("This model's loss has no baseline: %r", error)
@@ -63,11 +64,14 @@ class Baseline:
         """The batch's baseline loss and the lowest loss possible, on the scale of `step_losses`. None if unknown."""
         return (self._sums / self._rows).tolist() if self._rows else None
 
-    def _losses(self, columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    def _losses(self, columns: Rows, rows: int) -> np.ndarray:
         assert self._outputs
         stride = math.ceil(rows * max(each.size for each in self._outputs) / _MOST_VALUES)
-        sample = [each[::stride] if index in self._needed else each[:1] for index, each in enumerate(columns)]
-        _, labels, weight = model_data(self._model, self._signature, [tf.convert_to_tensor(each) for each in sample])
+        sample = [
+            to_tensor(each[::stride], self._specs[index].dtype) if index in self._needed else None
+            for index, each in enumerate(columns)
+        ]
+        labels, weight = label_data(self._signature, sample)
         labels = keras.tree.flatten(labels)
         weights = keras.tree.flatten(weight) if keras.tree.is_nested(weight) else [weight] * len(labels)
         losses = np.sum([each.losses(labels[each.label], weights[each.label]) for each in self._outputs], axis=0)
@@ -138,7 +142,7 @@ class _Output:
         return tf.stack([loss, tf.minimum(perfect, 0)])
 
 
-def _outputs_of(model: keras.Model, signature: Signature, columns: Sequence[np.ndarray]) -> list[_Output]:
+def _outputs_of(model: keras.Model, signature: Signature) -> list[_Output]:
     """Watches Keras pair labels with outputs, in a graph that is never run. Empty if the loss has no baseline."""
     own_loss = type(model).compute_loss is not keras.Model.compute_loss
     compiled = keras_compat.compiled_loss(model)
@@ -149,7 +153,7 @@ def _outputs_of(model: keras.Model, signature: Signature, columns: Sequence[np.n
     pairs: list[tuple[int, Tensor]] = []
 
     def trace() -> None:
-        x, y, _ = model_data(model, signature, [tf.convert_to_tensor(each[:2]) for each in columns])
+        x, y, _ = model_data(model, signature, blank_rows(signature, 2))
         places = {id(label): place for place, label in enumerate(keras.tree.flatten(y))}
 
         def note(loss: keras.Loss, label: Tensor, output: Tensor, *_: object) -> Tensor:

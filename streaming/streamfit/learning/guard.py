@@ -36,6 +36,11 @@ class SavedValues:
         for variable, value in self._saved:
             variable.value.assign(value)
 
+    def restore_unless(self, condition: Tensor) -> None:
+        """For XLA, in which a choice of values is cheaper than a branch."""
+        for variable, value in self._saved:
+            variable.value.assign(tf.where(condition, variable.value, value))
+
 
 def either(condition: Tensor, then: Callable[[], object], otherwise: Callable[[], object]) -> None:
     """`tf.cond` for branches that only have effects."""
@@ -48,6 +53,16 @@ def either(condition: Tensor, then: Callable[[], object], otherwise: Callable[[]
         return run
 
     tf.cond(condition, branch(then), branch(otherwise))
+
+
+def only_if(condition: Tensor, action: Callable[[], object]) -> None:
+    """A branch for XLA, as a loop that runs at most once. For a `tf.cond`, XLA copies the variables that it changes."""
+
+    def once(_: Tensor) -> list[Tensor]:
+        action()
+        return [tf.constant(False)]
+
+    tf.while_loop(lambda pending: pending, once, [condition])
 
 
 def written_by(action: Callable[[], object], model: keras.Model) -> list[keras.Variable]:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cache, wraps
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -177,12 +177,27 @@ def changing_weight_penalties(
 
 
 @contextmanager
+def wrapping_calls(layers: Sequence[keras.Layer], wrapper: Callable[..., Tensor]) -> Iterator[None]:
+    """Within the block, `wrapper` gets these layers' calls: the layer, a way to make the call, and its inputs."""
+
+    def wrapped(layer: keras.Layer, call: Callable[..., Tensor], inputs: Any, *rest: Any, **options: Any) -> Tensor:
+        return wrapper(layer, partial(call, inputs, *rest, **options), inputs)
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(_overriding(layer, "call", partial(wrapped, layer, layer.call)))
+        yield
+
+
+@contextmanager
 def _overriding(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    earlier = {name: value for name, value in vars(owner).items() if name == method}
     vars(owner)[method] = replacement
     try:
         yield
     finally:
         del vars(owner)[method]
+        vars(owner).update(earlier)
 
 
 def embedding_weight(layer: keras.layers.Embedding) -> keras.Variable:

@@ -3,18 +3,13 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from streamfit.config.settings import ModelSettings
-from streamfit.learning import Tensor, keras_compat
+from streamfit.learning import keras_compat
 from streamfit.learning.baseline import Baseline
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import SavedValues
@@ -22,18 +17,15 @@ from streamfit.learning.loop import Loop
 from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.naming import inner_optimizer
 from streamfit.learning.objective import is_summed
-from streamfit.learning.packing import column_specs
 from streamfit.learning.scores import Scores
 from streamfit.learning.state import Arrays, ModelState
 from streamfit.learning.tables import find_tables
+from streamfit.learning.trial import choose_timed, choose_untimed
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import BaselineLoss, StepLoss, TrainingReport
+from streamfit.protocol.training import BaselineLoss, LoopChoice, StepLoss, TrainingReport
 from streamfit.store.deltas import MOST_SHARE, delta_name
 from streamfit.store.manifest import ModelRecord
-
-_TRIAL_SECONDS = 0.15
-_TRIAL_ROUNDS = 5
-_XLA_MUST_GAIN = 1.1
 
 
 class Learner:
@@ -53,9 +45,6 @@ class Learner:
         self._signature = signature
         self._settings = settings
         self._tables = find_tables(model, settings.lazy_adam)
-        # XLA would copy a large table at each step, and compile again for each length of list.
-        self._suits_xla = not self._tables and not signature.ragged
-        self._dtypes = [spec.dtype for spec in column_specs(signature)]
         self._loop = Loop(model, signature, group, settings.batch_size, sync_every, self._tables)
         self._scores = Scores(model, settings.score_window)
         self._baseline = Baseline(model, signature, settings.batch_size)
@@ -103,9 +92,9 @@ class Learner:
     def begin(self, xla: bool = False, check_every_step: bool = False) -> None:
         """Starts a micro-batch. `check_every_step` finds a step that overflowed the optimizer, at a cost."""
         self._undo_scoring()
-        self._graph = self._loop.graph(xla and not check_every_step and self._suits_xla, check_every_step)
+        self._run = self._loop.trainer(xla, check_every_step)
         if not self._checked_randomness:
-            refuse_hidden_randomness(self._graph)
+            refuse_hidden_randomness(self._loop.plain_graph(check_every_step))
             self._checked_randomness = True
         self._loop.begin()
         self._baseline.begin()
@@ -119,13 +108,13 @@ class Learner:
         self._before_scoring = SavedValues(
             [each for each in self._state.variables.values() if id(each) not in in_tables]
         )
-        self._graph = self._loop.scoring_graph(in_training_mode)
+        self._run = self._loop.scorer(in_training_mode)
         self._loop.reset_scores()
         self._learns, self._losses = False, []
 
-    def run(self, columns: Sequence[np.ndarray], step_plan: np.ndarray, first_step: int) -> None:
+    def run(self, columns: Rows, step_plan: np.ndarray, first_step: int) -> None:
         """Makes the steps that `Schedule` has planned on these rows."""
-        losses = self._graph(self._tensors(columns), step_plan, first_step).numpy().astype(np.float64)
+        losses = self._run(columns, step_plan, first_step).astype(np.float64)
         if self._learns:
             self._baseline.add(columns)
         if self._is_summed:  # as for a whole minibatch, so that steps can be compared
@@ -151,31 +140,19 @@ class Learner:
         )
         return replace(report, **scores) if trained else report  # type: ignore[arg-type]
 
-    def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool:
-        """Times both ways on one minibatch, with no other node, and puts the state back."""
-        if not self._suits_xla or any(column.dtype == "string" for column in self._signature.columns):
-            return False
+    def choose_loop(self, sample: Rows, timed: bool | None) -> LoopChoice:
+        """Says whether to train with XLA, and why. It needs no other node, and leaves the state as it is."""
+        self._undo_scoring()
+        state = list(self._state.variables.values())
+        choice = choose_untimed(self.model, self._settings, state, timed, has_rows=len(sample[0]) > 0)
+        if (not choice or choice.xla) and (obstacle := self._loop.xla_obstacle):
+            return LoopChoice(False, obstacle)
+        if choice:
+            return choice
         loop = self._loop
         if loop.shares_work:
-            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, ())
-        rows = self._tensors([np.resize(column, (loop.usual_rows, *column.shape[1:])) for column in columns])
-        self._undo_scoring()
-        before = SavedValues(list(self._state.variables.values()))
-        try:
-            plain = _step_timer(loop.graph(False, False), rows)
-            try:
-                compiled = _step_timer(loop.graph(True, False), rows)
-            except (tf.errors.OpError, ValueError, TypeError):  # it has an op that XLA lacks
-                return False
-            # In turn, since Spark may be reading on the same cores.
-            without_xla, with_xla = np.min([(plain(), compiled()) for _ in range(_TRIAL_ROUNDS)], axis=0)
-            return bool(with_xla * _XLA_MUST_GAIN < without_xla)
-        finally:
-            before.restore()
-
-    def _tensors(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-        pairs = zip(arrays, self._dtypes, strict=True)
-        return [tf.cast(array, dtype) if array.dtype == np.uint8 else array for array, dtype in pairs]
+            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, self._tables)
+        return choose_timed(loop, sample, state, self._tables)
 
     def _mark_saved(self, has_saved_keys: bool) -> None:
         self._has_saved_keys = has_saved_keys
@@ -185,14 +162,3 @@ class Learner:
     def _undo_scoring(self) -> None:
         self._before_scoring.restore()
         self._before_scoring = SavedValues(())
-
-
-def _step_timer(graph: Any, rows: list[Tensor]) -> Callable[[], float]:
-    def run(steps: int) -> float:
-        step_plan = np.tile(np.array([0, len(rows[0]), len(rows[0]), 1], np.int32), (steps, 1))
-        started = time.perf_counter()
-        graph(rows, step_plan, 0)
-        return (time.perf_counter() - started) / steps
-
-    run(1)  # traces and compiles
-    return partial(run, int(np.clip(_TRIAL_SECONDS / _TRIAL_ROUNDS / run(2), 1, 200)))

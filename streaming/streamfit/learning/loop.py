@@ -2,24 +2,35 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.allreduce import AllReduce, Contribution
 from streamfit.learning.averaging import Averaging
 from streamfit.learning.collectives import Group
+from streamfit.learning.compiled import CompiledSteps, loss_totals
+from streamfit.learning.fast_loop import FastLoop, Graph, in_chunks
 from streamfit.learning.guard import all_finite, either
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Share
 from streamfit.learning.packing import Columns, blank_rows, column_specs
+from streamfit.learning.preprocessing import NotCompilableError
 from streamfit.learning.steps import Steps
 from streamfit.learning.tables import SparseEmbedding
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
+Run = Callable[[Rows, np.ndarray, int], np.ndarray]
+"""A `Graph` for a node's own arrays."""
+Cut = Callable[[Columns], Columns]
+"""Picks one step's rows."""
 _SEED_STRIDE = 1_000_003
 
 
@@ -36,12 +47,15 @@ class Loop:
         tables: Sequence[SparseEmbedding],
     ) -> None:
         self._model = model
+        self._signature = signature
         self._group = group
         self._sync_every = sync_every
         self._averages = group.size > 1 and sync_every > 1
         self.usual_rows = -(-batch_size // group.size)
+        self._sizes = sorted({max(batch_size // group.size, 1), self.usual_rows})
         self._specs = column_specs(signature)
-        self._steps = Steps(model, signature, group, blank_rows(signature, 2), tables)
+        self._steps = Steps(model, signature, blank_rows(signature, 2), tables)
+        self._shared = AllReduce(self._steps, group) if self.shares_steps else None
         self._seeds = seed_states(model)
         self._graphs: dict[object, Any] = {}
         self._tables = tables
@@ -70,19 +84,49 @@ class Loop:
     def traces(self) -> int:
         return sum(graph.experimental_get_tracing_count() for graph in self._graphs.values())
 
-    def graph(self, xla: bool, check_every_step: bool) -> Any:
-        """Returns a graph that takes the columns, a step plan (see `Schedule`) and the first step's number.
+    @property
+    def xla_obstacle(self) -> str | None:
+        """Why XLA cannot run this model's steps. Finding that out compiles them."""
+        return self._compiled if isinstance(self._compiled, str) else None
 
-        It gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
-        """
-        return self._graph((xla, check_every_step), partial(self._train, xla=xla, check_every_step=check_every_step))
+    def trainer(self, xla: bool, check_every_step: bool) -> Run:
+        """Gives the plain graph whatever `xla` says, if there is an obstacle or every step is to be checked."""
+        if not xla or check_every_step or isinstance(compiled := self._compiled, str):
+            return partial(in_chunks, self.plain_graph(check_every_step), self._specs, sys.maxsize)
+        graph = self._graph("xla", partial(self._train_together, compiled, False)) if self._shared else self._fast_loop
+        return partial(in_chunks, graph, self._specs, compiled.capacity)
 
-    def scoring_graph(self, in_training_mode: bool) -> Any:
-        """The same, but it learns nothing and needs no other node."""
-        return self._graph(
-            in_training_mode,
-            partial(self._score, self._steps.score_in_training_mode if in_training_mode else self._steps.score_only),
-        )
+    def scorer(self, in_training_mode: bool) -> Run:
+        """It learns nothing, and needs no other node."""
+        score = self._steps.score_in_training_mode if in_training_mode else self._steps.score_only
+        graph = self._graph(("score", in_training_mode), partial(self._each_step, partial(self._alone, score), False))
+        return partial(in_chunks, graph, self._specs, sys.maxsize)
+
+    def plain_graph(self, check_every_step: bool) -> Any:
+        if self._shared:
+            return self._graph(check_every_step, partial(self._train_together, None, check_every_step))
+        step = partial(self._alone, partial(self._steps.local_step, check_every_step=check_every_step))
+        return self._graph(check_every_step, partial(self._each_step, step, self._averages))
+
+    @cached_property
+    def _compiled(self) -> CompiledSteps | str:
+        try:
+            return CompiledSteps(self._model, self._signature, self._steps, self._sizes, self._shared)
+        except NotCompilableError as error:
+            return str(error)
+
+    @cached_property
+    def _fast_loop(self) -> Graph:
+        def count(numbers: Tensor) -> None:
+            rows, steps, last = tf.unstack(numbers)
+            self._tally.assign_add([rows, 0, 0])
+            self.progress.assign_add(steps)
+            if self._averages:
+                either((steps > 0) & self._is_due(last), lambda: self._average(self._tally[0]), lambda: None)
+
+        assert isinstance(self._compiled, CompiledSteps)
+        average_every = self._sync_every if self._averages else None
+        return FastLoop(self._compiled, self.plain_graph(False), count, self._specs, average_every)
 
     def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
         if key not in self._graphs:
@@ -90,64 +134,63 @@ class Loop:
             self._graphs[key] = tf.function(lambda *each: run(*each), input_signature=signature, autograph=False)
         return self._graphs[key]
 
-    def _train(self, columns: Columns, step_plan: Tensor, first: Tensor, xla: bool, check_every_step: bool) -> Tensor:
-        speed_up = self._compiled if xla else _traced
+    def _alone(self, step: Callable[[Columns], Tensor], columns: Columns, cut: Cut, share: Share) -> Tensor:
+        return tf.cond(share.fraction > 0, lambda: _traced(step)(cut(columns)), lambda: tf.constant(True))
 
-        def step(mine: Columns, rows: Tensor, total: Tensor, leads: Tensor) -> Tensor:
-            if self.shares_steps:
-                share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
-                return self._steps.allreduce_step(mine, share, check_every_step, speed_up)
-            local_step = speed_up(partial(self._steps.local_step, check_every_step=check_every_step))
-            return tf.cond(rows > 0, lambda: local_step(mine), lambda: tf.constant(True))
+    def _train_together(
+        self, compiled: CompiledSteps | None, check_every_step: bool, columns: Columns, step_plan: Tensor, first: Tensor
+    ) -> Tensor:
+        shared = self._shared
+        assert shared is not None
+        prepared = compiled.preprocessing(columns) if compiled else []
 
-        def average_if_due(index: Tensor, learned: Tensor) -> None:
-            due = (first + index + 1) % self._sync_every == 0
-            either(due, lambda: self._average(self._tally[0] + tf.cast(learned, tf.int64)), lambda: None)
+        def contribute(cut: Cut, share: Share) -> Contribution:
+            def plainly() -> Contribution:
+                return _traced(shared.contribution)(cut(columns), share)
 
-        return self._each_step(columns, step_plan, step, average_if_due if self._averages else None)
+            if not compiled:
+                return plainly()
+            rows = cut(prepared)
 
-    def _score(self, score: Callable[[Columns], Any], columns: Columns, step_plan: Tensor, _: Tensor) -> Tensor:
-        def step(mine: Columns, rows: Tensor, *_: Tensor) -> Tensor:
-            return tf.cond(rows > 0, lambda: _traced(score)(mine), lambda: tf.constant(True))
+            def with_xla(size: int) -> Contribution:
+                # After `ensure_shape`, the graph optimizer would take this branch's condition to be always true.
+                return compiled.contribution[size]([tf.reshape(each, [size, *each.shape[1:]]) for each in rows], share)
 
-        return self._each_step(columns, step_plan, step, None)
+            branches = [(tf.shape(rows[0])[0] == size, partial(with_xla, size)) for size in compiled.sizes]
+            found = tf.case(branches, partial(shared.no_contribution, finite=False))
+            return tf.cond(found.finite, lambda: found, plainly)
+
+        def step(_: Columns, cut: Cut, share: Share) -> Tensor:
+            run = partial(shared.step, partial(contribute, cut, share), share, (compiled or shared).update)
+            return self._steps.undone_unless_finite(run) if check_every_step else run()
+
+        return self._each_step(step, False, columns, step_plan, first)
 
     def _each_step(
-        self, columns: Columns, step_plan: Tensor, step: Callable[..., Any], then: Callable[..., None] | None
+        self, step: Callable[..., Tensor], averages: bool, columns: Columns, step_plan: Tensor, first: Tensor
     ) -> Tensor:
         tracker = keras_compat.loss_tracker(self._model)
 
-        def tracked() -> Tensor:
-            return tf.stack([tracker.total.value.read_value(), tracker.count.value.read_value()])
-
         def body(index: Tensor, tally: Tensor, totals: tf.TensorArray) -> tuple[Tensor, Tensor, tf.TensorArray]:
             start, rows, total, leads = tf.unstack(step_plan[index])
-            applied = step([column[start : start + rows] for column in columns], rows, total, leads)
+            share = Share(tf.cast(rows / total, tf.float32), tf.cast(leads, tf.float32))
+            applied = step(columns, lambda tensors: [each[start : start + rows] for each in tensors], share)
             tally += tf.where(applied, [rows, 0, 0], [0, rows, leads])
-            if then:
-                then(index, tally[0])
+            if averages:
+                learned = self._tally[0] + tf.cast(tally[0], tf.int64)
+                either(self._is_due(first + index), lambda: self._average(learned), lambda: None)
             self.progress.assign_add(1)
-            return index + 1, tally, totals.write(index, tracked())
+            return index + 1, tally, totals.write(index, loss_totals(tracker))
 
-        count, before = tf.shape(step_plan)[0], tracked()
+        count, before = tf.shape(step_plan)[0], loss_totals(tracker)
         start = (tf.constant(0), tf.zeros([3], tf.int32), tf.TensorArray(before.dtype, count, element_shape=[2]))
         _, tally, totals = tf.while_loop(lambda index, *_: index < count, body, start, parallel_iterations=1)
         self._tally.assign_add(tf.cast(tally, tf.int64))
         running = tf.concat([[before], totals.stack()], 0)
         return running[1:] - running[:-1]
 
-    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """XLA compiles again for each shape, so it gets only the minibatches of the usual size."""
-        plain, compiled = _traced(function), _traced(function, jit_compile=True)
-
-        def choose(columns: Columns, *rest: Any) -> Any:
-            def usual() -> Tensor:
-                # After `ensure_shape`, the graph optimizer would take this branch's condition to be always true.
-                return compiled([tf.reshape(each, [self.usual_rows, *each.shape[1:]]) for each in columns], *rest)
-
-            return tf.cond(tf.shape(columns[0])[0] == self.usual_rows, usual, lambda: plain(columns, *rest))
-
-        return choose
+    def _is_due(self, step: Tensor) -> Tensor:
+        return (step + 1) % self._sync_every == 0
 
     def _average(self, learned: Tensor) -> None:
         self._averaging.weights(self._averaging.share(learned - self._averaged_at))
@@ -195,6 +238,6 @@ class Loop:
             seed.value.assign_add(tf.cast([direction * self._group.rank * _SEED_STRIDE, 0], seed.dtype))
 
 
-def _traced(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def _traced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Without AutoGraph, as in `fit`. Rewriting the step's source would take far longer than tracing it."""
-    return tf.function(lambda *arguments: function(*arguments), autograph=False, **options)
+    return tf.function(lambda *arguments: function(*arguments), autograph=False)

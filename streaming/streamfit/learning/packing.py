@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.masking import pad_steps, with_mask
+from streamfit.protocol.arrays import Rows, Texts
 from streamfit.protocol.schema import Packing, Signature, TensorBinding
 
 Columns = Sequence[Tensor]
@@ -31,6 +33,18 @@ def column_specs(signature: Signature) -> list[tf.TensorSpec]:
     return [*values, *(tf.TensorSpec([None], tf.int32) for _ in signature.ragged)]
 
 
+def to_tensor(values: np.ndarray | Texts, dtype: tf.DType) -> Tensor:
+    if isinstance(values, Texts):
+        flat = tf.raw_ops.Substr(input=values.data, pos=values.starts.ravel(), len=values.lengths.ravel())
+        return flat if values.starts.ndim == 1 else tf.reshape(flat, values.starts.shape)
+    tensor = tf.convert_to_tensor(values, tf.string if dtype == tf.string else None)
+    return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
+
+
+def to_columns(rows: Rows, specs: Sequence[tf.TensorSpec]) -> list[Tensor]:
+    return [to_tensor(values, spec.dtype) for values, spec in zip(rows, specs, strict=True)]
+
+
 def blank_rows(signature: Signature, count: int) -> Columns:
     return [tf.zeros([count, *(size or 0 for size in spec.shape[1:])], spec.dtype) for spec in column_specs(signature)]
 
@@ -46,32 +60,43 @@ def padded_length(signature: Signature, use: TensorBinding, longest: Tensor) -> 
 
 def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tuple[Any, Any, Any]:
     """The inputs, labels and sample weights that the columns hold."""
-    lengths = dict(zip(signature.ragged, columns[len(signature.columns) :], strict=True))
-
-    def tensor(use: TensorBinding) -> Tensor:
-        column = columns[use.column]
-        if use.column in lengths:
-            column = pad_steps(column, padded_length(signature, use, tf.reduce_max(lengths[use.column])))
-            if tuple(column.shape[2:]) != use.shape[1:]:
-                column = tf.reshape(column, [-1, tf.shape(column)[1], *use.shape[1:]])
-        elif tuple(column.shape[1:]) != use.shape:
-            column = tf.reshape(column, [-1, *use.shape])
-        return column if column.dtype.name == use.dtype else tf.cast(column, use.dtype)
 
     def model_input(use: TensorBinding) -> Tensor:
-        if use.column in lengths and signature.padding == "masked":
-            return with_mask(tensor(use), tf.maximum(lengths[use.column], signature.min_length))
-        return tensor(use)
+        tensor = _bound(signature, columns, use)
+        if use.column in signature.ragged and signature.padding == "masked":
+            return with_mask(tensor, tf.maximum(_lengths(signature, columns, use), signature.min_length))
+        return tensor
+
+    inputs = {name: model_input(use) for name, use in signature.inputs.items()}
+    return pack_inputs(model, signature.packing, inputs), *label_data(signature, columns)
+
+
+def label_data(signature: Signature, columns: Columns) -> tuple[Any, Any]:
+    """The labels and sample weights alone. It reads no other column."""
 
     def label(use: TensorBinding) -> Tensor:
-        is_per_step = use.column in lengths and not use.own_length
-        return with_mask(tensor(use), lengths[use.column]) if is_per_step else tensor(use)
+        tensor, is_per_step = _bound(signature, columns, use), use.column in signature.ragged and not use.own_length
+        return with_mask(tensor, _lengths(signature, columns, use)) if is_per_step else tensor
 
     return (
-        pack_inputs(model, signature.packing, {name: model_input(use) for name, use in signature.inputs.items()}),
         _pack_labels(signature, {name: label(use) for name, use in signature.labels.items()}),
-        signature.weight and _pack_weights(signature, tensor(signature.weight)),
+        signature.weight and _pack_weights(signature, _bound(signature, columns, signature.weight)),
     )
+
+
+def _bound(signature: Signature, columns: Columns, use: TensorBinding) -> Tensor:
+    column = columns[use.column]
+    if use.column in signature.ragged:
+        column = pad_steps(column, padded_length(signature, use, tf.reduce_max(_lengths(signature, columns, use))))
+        if tuple(column.shape[2:]) != use.shape[1:]:
+            column = tf.reshape(column, [-1, tf.shape(column)[1], *use.shape[1:]])
+    elif tuple(column.shape[1:]) != use.shape:
+        column = tf.reshape(column, [-1, *use.shape])
+    return column if column.dtype.name == use.dtype else tf.cast(column, use.dtype)
+
+
+def _lengths(signature: Signature, columns: Columns, use: TensorBinding) -> Tensor:
+    return columns[len(signature.columns) + signature.ragged.index(use.column)]
 
 
 def _pack_labels(signature: Signature, tensors: Mapping[str, Tensor]) -> Any:

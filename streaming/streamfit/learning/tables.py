@@ -56,14 +56,10 @@ _RULES: dict[type, Rule] = {
 }
 
 
-def merged(indices: Tensor, values: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor], Tensor]:
-    """The distinct rows, a way to sum by them, and the values so summed. A scatter's sums would vary between nodes."""
+def merged(indices: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    """The distinct rows, and a way to sum values by them. A scatter's sums would vary between nodes."""
     rows, places = tf.unique(tf.cast(indices, tf.int32))
-
-    def summed(each: Tensor) -> Tensor:
-        return tf.math.unsorted_segment_sum(each, places, tf.size(rows))
-
-    return rows, summed, summed(values)
+    return rows, lambda each: tf.math.unsorted_segment_sum(each, places, tf.size(rows))
 
 
 class SparseEmbedding:
@@ -75,7 +71,10 @@ class SparseEmbedding:
         self.weight = keras_compat.embedding_weight(layer)
         self.slots = keras_compat.slots_of(optimizer, self.weight)
         with tf.device("CPU:0"):
-            self._marks = tf.Variable(tf.zeros([layer.input_dim], tf.uint8), trainable=False)
+            self.marks = tf.Variable(tf.zeros([layer.input_dim], tf.uint8), trainable=False)
+        if self._rule is _lazy_adam:
+            self._places = tf.Variable(tf.zeros([layer.input_dim], tf.int32), trainable=False)
+            """For each row, one of its places among the ids of the last step that used it."""
 
         def look_up(inputs: Tensor) -> Tensor:
             ids = inputs if inputs.dtype in (tf.int32, tf.int64) else tf.cast(inputs, tf.int32)
@@ -88,34 +87,54 @@ class SparseEmbedding:
     def variables(self) -> list[keras.Variable]:
         return [self.weight, *self.slots]
 
-    def apply(self, gradient: Tensor) -> None:
+    def apply(self, gradient: Tensor, in_xla: bool) -> None:
         """Updates the rows, before the optimizer counts the step. A table with another use gets a dense gradient."""
         if not isinstance(gradient, tf.IndexedSlices):
             gradient = tf.IndexedSlices(gradient, tf.range(self.weight.shape[0]))
-        rows, summed, total = merged(gradient.indices, gradient.values)
-        before = [tf.gather(slot.value, rows) for slot in self.slots]
-        step, after = self._rule(self._optimizer, before, total, lambda: summed(tf.square(gradient.values)))
-        for slot, values in zip(self.slots, after, strict=True):
-            slot.value.scatter_update(tf.IndexedSlices(values, rows))
-        self.weight.value.scatter_sub(tf.IndexedSlices(tf.cast(self._optimizer.learning_rate, step.dtype) * step, rows))
+        rows, values = tf.cast(gradient.indices, tf.int32), gradient.values
+        if not in_xla:
+            self._update(*merged(rows), values)
+        elif self._rule is _lazy_adam:
+            self._update(rows, self._summing(rows), values)
+        else:  # XLA scatters in order, so the uses of a row need no merging
+            for accumulator in self.slots:
+                accumulator.value.scatter_add(tf.IndexedSlices(tf.square(values), rows))
+                values /= tf.sqrt(tf.gather(accumulator.value, rows) + self._optimizer.epsilon)
+            self.weight.value.scatter_sub(tf.IndexedSlices(self._scaled(values), rows))
         self._mark(rows, _UNSHARED)
 
+    def _update(self, rows: Tensor, summed: Callable[[Tensor], Tensor], values: Tensor) -> None:
+        """A row may be listed several times, if `summed` gives the same for each."""
+        weights, *before = (tf.gather(each.value, rows) for each in self.variables)
+        step, after = self._rule(self._optimizer, before, summed(values), lambda: summed(tf.square(values)))
+        for variable, new in zip(self.variables, [weights - self._scaled(step), *after], strict=True):
+            variable.value.scatter_update(tf.IndexedSlices(new, rows))
+
+    def _summing(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
+        """Gives each use of a row the sum over all its uses. Unlike `tf.unique`, it keeps shapes fixed for XLA."""
+        self._places.scatter_update(tf.IndexedSlices(tf.range(tf.size(rows)), rows))
+        places = tf.gather(self._places, rows)
+        return lambda each: tf.gather(tf.math.unsorted_segment_sum(each, places, tf.size(rows)), places)
+
+    def _scaled(self, step: Tensor) -> Tensor:
+        return tf.cast(self._optimizer.learning_rate, step.dtype) * step
+
     def begin_batch(self) -> None:
-        self._marks.assign(tf.minimum(self._marks, _UNSAVED))
+        self.marks.assign(tf.minimum(self.marks, _UNSAVED))
 
     def mark_saved(self) -> None:
-        self._marks.assign(tf.zeros(self._marks.shape, tf.uint8))
+        self.marks.assign(tf.zeros(self.marks.shape, tf.uint8))
 
     def unsaved(self) -> Tensor:
         """The rows that have changed since `mark_saved`, in however many batches."""
-        return tf.cast(tf.where(self._marks.read_value())[:, 0], tf.int32)
+        return tf.cast(tf.where(self.marks.read_value())[:, 0], tf.int32)
 
     def touched(self) -> Tensor:
         """The rows that this batch has changed, on this node or on one whose change it has taken in."""
-        return tf.cast(tf.where(self._marks.read_value() >= _TOUCHED)[:, 0], tf.int32)
+        return tf.cast(tf.where(self.marks.read_value() >= _TOUCHED)[:, 0], tf.int32)
 
     def unshared(self) -> Tensor:
-        return tf.cast(tf.where(self._marks.read_value() == _UNSHARED)[:, 0], tf.int32)
+        return tf.cast(tf.where(self.marks.read_value() == _UNSHARED)[:, 0], tf.int32)
 
     def mark_shared(self, rows: Tensor) -> None:
         self._mark(rows, _TOUCHED)
@@ -125,7 +144,7 @@ class SparseEmbedding:
         return [tf.gather(each.value, rows) for each in self.variables]
 
     def _mark(self, rows: Tensor, mark: int) -> None:
-        self._marks.scatter_update(tf.IndexedSlices(tf.fill(tf.shape(rows), tf.constant(mark, tf.uint8)), rows))
+        self.marks.scatter_update(tf.IndexedSlices(tf.fill(tf.shape(rows), tf.constant(mark, tf.uint8)), rows))
 
 
 def find_tables(model: keras.Model, lazy_adam: bool) -> list[SparseEmbedding]:

@@ -120,10 +120,23 @@ class SplitAssignment:
     rotation: int
 
 
-class TryXla(Command[bool], deadline=Timeout.STALL):
-    """Asks whether XLA makes a step faster. It goes to the node that has the split's first row."""
+@dataclass(frozen=True)
+class LoopChoice:
+    """Whether steps are compiled with XLA, and why."""
 
-    split: SplitAssignment
+    xla: bool
+    reason: str
+    is_timed: bool = False
+
+    def __str__(self) -> str:
+        return f"steps run {'compiled with XLA' if self.xla else 'in a plain graph, without XLA'}: {self.reason}"
+
+
+class ChooseLoop(Command[LoopChoice], deadline=Timeout.STALL):
+    """Asks whether to train with XLA. The node may time both ways on some of the rows that it holds."""
+
+    timed: bool | None
+    """The outcome of an earlier trial, which stands in for a new one."""
 
 
 class StepLoss(NamedTuple):

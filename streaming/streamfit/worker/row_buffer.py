@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -97,6 +98,11 @@ class RowBuffer:
                 assert self._spill is not None
                 piece = pa.ipc.open_stream(os.pread(self._spill.fileno(), piece[1], piece[0])).read_next_batch()
             yield piece
+
+    def sample(self) -> list[pa.RecordBatch]:
+        """Some of the rows, if there are any."""
+        with self._changed:
+            return list(islice((each for key in self._pieces for each in self.rows(*key) if each.num_rows), 1))
 
     def _keep(self, batch: pa.RecordBatch) -> Piece:
         if (size := batch.nbytes) <= self._free_memory:

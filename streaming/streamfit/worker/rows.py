@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
+from streamfit.protocol.arrays import Rows, Texts
 from streamfit_connectors.records.arrays import is_list
 from streamfit_connectors.records.contract import Column
 
@@ -23,23 +24,24 @@ class RowQueue:
     def add(self, batches: Iterator[pa.RecordBatch]) -> None:
         self._splits.append(batches)
 
-    def take(self, count: int) -> list[np.ndarray]:
-        """An array for each column, and then the rows' lengths in each ragged one."""
+    def take(self, count: int) -> Rows:
         batches = []
         while count:
             batch = self._next()
             batches.append(batch.slice(0, count))
             self._rest = batch.slice(count) if count < batch.num_rows else None
             count -= batches[-1].num_rows
-        arrays, lengths = [], []
+        arrays: list[np.ndarray | Texts] = []
+        lengths = []
         for index, column in enumerate(self._columns):
             pieces = [batch.column(index) for batch in batches]
-            elements = _joined([_flat(piece) for piece in pieces], column)
             if column.ragged:
                 lengths.append(np.concatenate([np.empty(0, np.int32), *(steps_of(each, column) for each in pieces)]))
-                arrays.append(_padded(elements, lengths[-1], column))
+                arrays.append(_padded(_joined(pieces, column), lengths[-1], column))
+            elif column.dtype == "string":
+                arrays.append(_texts(pieces, column))
             else:
-                arrays.append(elements.reshape(-1, *column.shape))
+                arrays.append(_joined(pieces, column).reshape(-1, *column.shape))
         return [*arrays, *lengths]
 
     def _next(self) -> pa.RecordBatch:
@@ -72,12 +74,19 @@ def _padded(elements: np.ndarray, lengths: np.ndarray, column: Column) -> np.nda
     return rows
 
 
-def _joined(pieces: Sequence[np.ndarray], column: Column) -> np.ndarray:
-    """Bytes stay bytes, since TensorFlow copies an array twice. `Learner` widens them."""
-    if not pieces:
+def _joined(pieces: Sequence[pa.Array], column: Column) -> np.ndarray:
+    """Bytes stay bytes, since TensorFlow copies an array twice. The learner widens them."""
+    if not (flat := [_flat(piece) for piece in pieces]):
         return np.empty(0, _dtype(column))
-    dtype = np.uint8 if all(piece.dtype == np.uint8 for piece in pieces) else _dtype(column)
-    return np.concatenate(pieces, dtype=dtype, casting="unsafe")
+    dtype = np.uint8 if all(each.dtype == np.uint8 for each in flat) else _dtype(column)
+    return flat[0].astype(dtype, copy=False) if len(flat) == 1 else np.concatenate(flat, dtype=dtype, casting="unsafe")
+
+
+def _texts(pieces: Sequence[pa.Array], column: Column) -> Texts:
+    flat = [(each.flatten() if is_list(each.type) else each).cast(pa.large_binary()) for each in pieces]
+    _, offsets, data = (joined := pa.concat_arrays([pa.array([], pa.large_binary()), *flat])).buffers()
+    edges, shape = np.frombuffer(offsets, np.int64, len(joined) + 1), (-1, *column.shape)
+    return Texts(data.to_pybytes(), edges[:-1].reshape(shape), np.diff(edges).reshape(shape))
 
 
 def _dtype(column: Column) -> np.dtype:

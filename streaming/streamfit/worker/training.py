@@ -15,11 +15,12 @@ from streamfit.cluster.transport import Handlers
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
 from streamfit.protocol import training as messages
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.errors import ClusterError
 from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.schedule import Schedule
 from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import TrainingReport
+from streamfit.protocol.training import LoopChoice, TrainingReport
 from streamfit.store.manifest import ModelRecord
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.rows import RowQueue
@@ -71,9 +72,9 @@ class Learner(Protocol):
     def load(self, saved: ModelRecord, arrays: Mapping[str, np.ndarray]) -> None: ...
     def begin(self, xla: bool, check_every_step: bool) -> None: ...
     def begin_scoring(self, in_training_mode: bool, /) -> None: ...
-    def run(self, columns: Sequence[np.ndarray], step_plan: np.ndarray, first_step: int, /) -> None: ...
+    def run(self, columns: Rows, step_plan: np.ndarray, first_step: int, /) -> None: ...
     def finish(self) -> TrainingReport: ...
-    def xla_is_faster(self, columns: Sequence[np.ndarray]) -> bool: ...
+    def choose_loop(self, sample: Rows, timed: bool | None, /) -> LoopChoice: ...
 
 
 class Training(ABC):
@@ -97,7 +98,7 @@ class Training(ABC):
             messages.OpenAttempt: self._open_attempt,
             messages.Begin: self._begin,
             messages.BeginScoring: self._begin_scoring,
-            messages.TryXla: self._try_xla,
+            messages.ChooseLoop: self._choose_loop,
             messages.Train: self._train,
         }
 
@@ -147,10 +148,10 @@ class Training(ABC):
         self._rewind()
         self.learner.begin_scoring(command.in_training_mode)
 
-    def _try_xla(self, command: messages.TryXla) -> bool:
-        rows = RowQueue(self._columns)
-        rows.add(self._buffer.rows(command.split.key, command.split.task_attempt))
-        return self.learner.xla_is_faster(rows.take(1))
+    def _choose_loop(self, command: messages.ChooseLoop) -> LoopChoice:
+        rows, sample = RowQueue(self._columns), self._buffer.sample()
+        rows.add(iter(sample))
+        return self.learner.choose_loop(rows.take(sum(map(len, sample))), command.timed)
 
     def _train(self, command: messages.Train) -> TrainingReport | None:
         try:

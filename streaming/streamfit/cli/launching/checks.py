@@ -5,6 +5,7 @@ from __future__ import annotations
 import platform
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from importlib import metadata
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 _PACKAGES = ("streamfit", "tensorflow", "keras", "pyarrow", "numpy")
 _SAMPLE_FILES = 100
 _SAMPLE_BYTES = 16 << 20
+_UNTRIED = Finding("it was not tried, as no record shows the model's inputs yet", is_warning=True)
 
 
 class Checks:
@@ -60,6 +62,7 @@ class Checks:
             ("versions", self._versions, {"slots"}),
             ("model", self._model, {"checkpoint", "versions"}),
             ("source", self._source, {"checkpoint"}),
+            ("loop", self._loop, {"model"}),
             ("export", self._export, {"model"}),
         ]
         try:
@@ -160,17 +163,18 @@ class Checks:
             gate.reading(publish, outcome.report.scores, outcome.report.metric_names)
         return finding
 
+    def _loop(self) -> Finding | str | None:
+        if not self._has_model():
+            return _UNTRIED if "source" in self._passed else None
+        assert self._workers is not None
+        return str(self._workers.choose_loop())
+
     def _export(self) -> Finding | None:
         """Exports the model that the nodes hold, so it needs no commit. Only a job that publishes depends on it."""
+        if not self._has_model():
+            return _UNTRIED if "source" in self._passed else None
         workers = self._workers
         assert workers is not None
-        if workers.model is None:
-            if "source" not in self._passed:
-                return None
-            try:
-                workers.initialize_model({})  # enough for a model that declares its inputs
-            except (ConfigError, InputError, ModelError):
-                return Finding("it was not tried, as no record shows the model's inputs yet", is_warning=True)
         snapshot = workers.snapshot(NOTHING)
         builder = self._job.code(self._job.builder, "model.builder")
         try:
@@ -180,6 +184,14 @@ class Checks:
             if self._settings.publish:
                 raise
             return Finding(f"the job can train, but `predict` and `[publish]` would fail. {error}", is_warning=True)
+
+    def _has_model(self) -> bool:
+        """Whether the nodes hold a model. One that declares its inputs needs no record for that."""
+        assert self._workers is not None
+        if self._workers.model is None and "source" in self._passed:
+            with suppress(ConfigError, InputError, ModelError):
+                self._workers.initialize_model({})
+        return self._workers.model is not None
 
     def _sample_files(self, path: str) -> int:
         """How many of the oldest files to try: the first alone may be unlike the rest."""

@@ -1,0 +1,127 @@
+"""Runs the layers that XLA cannot, such as `Hashing`, ahead of the steps and on many minibatches at once."""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.packing import Columns, column_specs
+from streamfit.protocol.schema import Signature
+
+_LAYERS = (
+    keras.layers.Hashing,
+    keras.layers.HashedCrossing,
+    keras.layers.IntegerLookup,
+    keras.layers.StringLookup,
+    keras.layers.TextVectorization,
+)
+_BY_THE_ROW = re.compile(
+    r"Identity|Cast|Reshape|ExpandDims|Squeeze|ConcatV2|Pack|Unpack|SplitV?|StridedSlice|Bucketize|ClipByValue|SelectV2"
+    r"|AddV2|Sub|Mul|RealDiv|Floor(Div|Mod)?|Ceil|Round|Abs|Neg|Log(1p)?|Sqrt|Square|Maximum|Minimum|(Not)?Equal"
+    r"|(Less|Greater)(Equal)?|AsString|Substr|(Static)?Regex\w+|String(Join|Lower|Upper|Strip|Length|To\w+)"
+)
+"""The operations that may stand between a column and such a layer. Any other might mix the rows of two minibatches."""
+
+
+class NotCompilableError(Exception):
+    """Says why a model's steps cannot be compiled with XLA."""
+
+
+class Preprocessing:
+    """Cuts a step in two. It records what those layers give in a trace of `step`, and later plays that back to them."""
+
+    def __init__(self, model: keras.Model, signature: Signature, step: Callable[[Columns], object]) -> None:
+        if signature.ragged:
+            name = signature.columns[signature.ragged[0]].name
+            raise NotCompilableError(f"the lists of `{name}` vary in length, and XLA would compile again for each")
+        self._columns = column_specs(signature)
+        self._layers = [each for each in keras_compat.all_layers(model) if _is_ahead(each)]
+        self._calls: list[tuple[keras.Layer, Tensor]] = []
+        """Each use of such a layer, with its result in the recording."""
+        if self._layers:
+            trace = tf.compat.v1.wrap_function(lambda *columns: self._record(step, columns), self._columns)
+            self._graph = trace.prune(trace.graph.inputs[: len(self._columns)], [each for _, each in self._calls])
+        results = [tf.TensorSpec.from_tensor(each) for _, each in self._calls]
+        self.specs = [*(each for each in self._columns if each.dtype != tf.string), *results]
+
+    def __call__(self, columns: Columns) -> list[Tensor]:
+        """Returns the rows as numbers alone, as `specs` describes them."""
+        numbers = [each for each in columns if each.dtype != tf.string]
+        tensors = [*numbers, *(self._graph(*columns) if self._calls else ())]
+        return [tf.ensure_shape(each, spec.shape) for each, spec in zip(tensors, self.specs, strict=True)]
+
+    @contextmanager
+    def played_back(self, prepared: Sequence[Tensor]) -> Iterator[Columns]:
+        """Yields the columns for a trace of one step on these rows. Its strings are blank, and lead nowhere."""
+        rest, uses, rows = deque(prepared), deque(self._calls), prepared[0].shape[0]
+        columns = [
+            tf.zeros([rows, *each.shape[1:]], tf.string) if each.dtype == tf.string else rest.popleft()
+            for each in self._columns
+        ]
+
+        def play(layer: keras.Layer, _: object, inputs: Any) -> Tensor:
+            if not uses or uses.popleft()[0] is not layer or keras.tree.flatten(inputs)[0].shape[0] != rows:
+                raise NotCompilableError(f"{_named(layer)} does not get one value or list for each row")
+            return rest.popleft()
+
+        with keras_compat.wrapping_calls(self._layers, play):
+            yield columns
+
+    def _record(self, step: Callable[[Columns], object], columns: Columns) -> None:
+        known = {each.op for each in columns}
+        open_calls: list[keras.Layer] = []
+
+        def record(layer: keras.Layer, call: Callable[[], Tensor], inputs: Any) -> Tensor:
+            open_calls.append(layer)
+            result = call()
+            open_calls.pop()
+            if not open_calls:  # one such layer may use another
+                _require_fixed_shape(layer, result, columns[0].graph)
+                _require_by_the_row(layer, keras.tree.flatten(inputs), known)
+                known.add(result.op)
+                self._calls.append((layer, result))
+            return result
+
+        with keras_compat.wrapping_calls(self._layers, record):
+            step(columns)
+
+
+def _is_ahead(layer: keras.Layer) -> bool:
+    """A subclass with a `call` of its own might do anything."""
+    return any(type(layer).call is kind.call for kind in _LAYERS if isinstance(layer, kind))
+
+
+def _require_fixed_shape(layer: keras.Layer, result: Any, graph: tf.Graph) -> None:
+    if not isinstance(result, tf.Tensor) or result.dtype == tf.string:
+        raise NotCompilableError(f"{_named(layer)} gives strings, or a sparse or ragged tensor")
+    if result.graph is not graph:
+        raise NotCompilableError(f"{_named(layer)} is called within a loop, a branch or a `tf.function`")
+    if not result.shape[1:].is_fully_defined():
+        remedy = ". Set its `output_sequence_length`" if isinstance(layer, keras.layers.TextVectorization) else ""
+        raise NotCompilableError(f"the shape that {_named(layer)} gives depends on the minibatch{remedy}")
+
+
+def _require_by_the_row(layer: keras.Layer, inputs: list[Any], known: set[tf.Operation]) -> None:
+    """Follows the inputs back to the operations in `known`, and adds those on the way."""
+    if not all(tf.is_symbolic_tensor(each) and each.shape.rank and each.shape[0] is None for each in inputs):
+        raise NotCompilableError(f"{_named(layer)} does not get one value or list for each row")
+    pending = [each.op for each in inputs]
+    while pending:
+        if (operation := pending.pop()) in known or operation.type == "Const":
+            continue
+        if not _BY_THE_ROW.fullmatch(operation.type):
+            raise NotCompilableError(f"the input of {_named(layer)} passes through the operation {operation.type}")
+        known.add(operation)
+        # The shape that a reshape asks for may count the rows, which changes none of them.
+        pending += (each.op for each in operation.inputs[: 1 if operation.type == "Reshape" else None])
+
+
+def _named(layer: keras.Layer) -> str:
+    return f"the {type(layer).__name__} layer `{layer.name}`"

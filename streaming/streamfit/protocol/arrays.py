@@ -1,0 +1,28 @@
+"""The form in which a node hands rows to its learner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Texts:
+    """An array of strings, as places in one buffer. A Python object for each would cost more than learning from it."""
+
+    data: bytes
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Texts:
+        return Texts(self.data, self.starts[rows], self.lengths[rows])
+
+
+Rows: TypeAlias = Sequence[np.ndarray | Texts]
+"""An array for each of a signature's columns, and then the rows' lengths in each ragged one."""
