@@ -38,6 +38,7 @@ def test_a_job_lives_on_hdfs_from_its_drops_to_its_export(make_trainer, home, st
 
     monkeypatch.setattr(contents, "WHOLE_FILE_BYTES", 3000)
     monkeypatch.setattr(files, "SPLIT_BYTES", 4000)
+    monkeypatch.setattr(files, "DRIVER_BYTES", 0)
     put(home, "small [1] 100%.csv", id_csv(range(10)) + "x,0\n")
     put(home, "large.csv", "\ufeff" + id_csv(range(10, 2000)).replace("\n", "\r\n") + "y,0")
     put(home, "large.csv.gz", gzip.compress(id_csv(range(2000, 5000)).encode()))

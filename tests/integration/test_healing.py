@@ -135,7 +135,7 @@ def test_a_peer_without_the_token_can_neither_feed_control_nor_read_a_node(make_
     rows = [pa.record_batch({"id": [1], "y": [0.0]})]
 
     for attempt in (
-        lambda: program.put(PutRows("", (0,), 0), rows[0].schema, rows),
+        lambda: program.put(PutRows("", [(0,)], 0), rows[0].schema, rows),
         lambda: program.call(RunCommand(10**6, TakeSnapshot(""))),
         lambda: program.read(ReadSnapshot("", "model", 0, 8)),
         lambda: supervisor.call(StopNode()),

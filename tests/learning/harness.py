@@ -145,6 +145,7 @@ class Job:
             sender.send(split, self._arrow(cut(data, start, start + count)))
             assignments.append(messages.SplitAssignment(split.key, split.attempt, split.rows, split.rotation))
             start += count
+        sender.flush()
         return assignments
 
     def train(self, data, splits=None, xla=False, check_every_step=False):

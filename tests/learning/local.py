@@ -91,7 +91,7 @@ class LocalJob:
     def _run(self, records, begin):
         rows = self.decode(records).rows
         self._send(messages.OpenAttempt("attempt"))
-        self._send(messages.PutRows("attempt", (0,), 0), [rows])
+        self._send(messages.PutRows("attempt", [(0,)], 0), [rows])
         self._send(begin)
         return self._send(messages.Train([messages.SplitAssignment((0,), 0, rows.num_rows, 0)], final=True))
 

@@ -21,10 +21,10 @@ def numbers(*values):
 def test_only_the_attempt_that_reported_first_counts_whether_or_not_rows_spill(tmp_path, memory):
     buffer = RowBuffer(tmp_path)
     buffer.open("now", memory)
-    buffer.put_rows(PutRows("now", (0,), 7), [numbers(1)])
-    buffer.put_rows(PutRows("now", (0,), 8), [numbers(1, 2), numbers(3)])
+    buffer.put_rows(PutRows("now", [(0,)], 7), [numbers(1)])
+    buffer.put_rows(PutRows("now", [(0,)] * 2, 8), [numbers(1, 2), numbers(3)])
     buffer.report(ReportSplits("now", [SplitReport((0,), attempt=8)]))
-    buffer.put_rows(PutRows("now", (0,), 7), [numbers(2, 3)])
+    buffer.put_rows(PutRows("now", [(0,)], 7), [numbers(2, 3)])
     buffer.report(ReportSplits("now", [SplitReport((0,), attempt=7)]))
 
     (split,) = buffer.await_splits(AwaitSplits("now", known=0, wait=0)).splits
@@ -58,7 +58,7 @@ def test_a_task_of_an_abandoned_attempt_adds_nothing(tmp_path):
     buffer.open("now", 0)
 
     with pytest.raises(KeyError, match="is over"):
-        buffer.put_rows(PutRows("before", (0,), 0), [numbers(1)])
+        buffer.put_rows(PutRows("before", [(0,)], 0), [numbers(1)])
 
 
 @pytest.mark.parametrize("seed", range(20))

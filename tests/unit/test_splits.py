@@ -71,6 +71,28 @@ def test_an_empty_part_that_spark_wrote_is_no_reject(tmp_path):
     assert [each.place for each in batch.own_rejects.sample] == [f"file:{tmp_path}/report.csv"]
 
 
+def splits_of_files(*counts, size=4 << 20):
+    spans = [(str(file), (piece * size, (piece + 1) * size)) for file, n in enumerate(counts) for piece in range(n)]
+    return [files.FileSplit(number, name, span[1], span, name) for number, (name, span) in enumerate(spans)]
+
+
+@pytest.mark.parametrize("slots", [1, 2, 7])
+@pytest.mark.parametrize(("counts", "size"), [([1], 9), ([1] * 500, 9), ([16, 3, 100], 4 << 20), ([1, 1], 1 << 32)])
+def test_each_split_is_in_one_task_and_in_order_there(slots, counts, size):
+    splits = splits_of_files(*counts, size=size)
+
+    tasks = [[split.number for split in task] for task in files.pack(splits, slots)]
+
+    assert sorted(number for task in tasks for number in task) == list(range(len(splits)))
+    assert all(task and task == sorted(task) for task in tasks)
+
+
+def test_tasks_take_splits_in_turn_and_files_start_in_different_ones():
+    tasks = files.pack(splits_of_files(4, 2), slots=2)
+
+    assert [[split.number for split in task] for task in tasks] == [[0, 3, 5], [1, 2, 4]]
+
+
 def test_a_common_cause_does_not_crowd_a_rare_one_out_of_the_sample():
     seal = SplitReport((0,))
     for position in range(500):

@@ -67,11 +67,11 @@ def test_rows_that_could_not_be_spilled_fail_the_batch_and_not_the_next(tmp_path
     buffer.open("first", 0)
 
     with refused(tmp_path, "spark.local.dir"):
-        buffer.put_rows(PutRows("first", (0,), 0), [rows])
+        buffer.put_rows(PutRows("first", [(0,)], 0), [rows])
         next(buffer.rows((0,), 0))
 
     buffer.open("second", 0)
-    buffer.put_rows(PutRows("second", (0,), 0), [rows])
+    buffer.put_rows(PutRows("second", [(0,)], 0), [rows])
     assert list(buffer.rows((0,), 0)) == [rows]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import os
 import socket
 import tempfile
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, BinaryIO, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -21,10 +23,14 @@ from streamfit.cluster.scratch import local_disk
 from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
 from streamfit.ingest.routing import BatchRouting, sender_of
 from streamfit.protocol import disks
+from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.records.contract import Column, Decoded, Format
 from streamfit_connectors.records.partitions import Partition, read_partitioned
 from streamfit_connectors.spark.logs import plain_uri
 
+_OPENING_BYTES = 32 << 10
+_GROUP_BYTES = 1 << 20
+_TASK_BYTES = 64 << 20
 _BLOCK_BYTES = 8 << 20
 _UTF8_BOM = b"\xef\xbb\xbf"
 
@@ -39,6 +45,11 @@ class FileSplit:
     span: tuple[int, int]
     local_path: str | None
     partition: Partition = field(default_factory=dict)
+
+    @property
+    def cost(self) -> int:
+        """Its bytes, and as many more as could be decoded in the time that opening it takes."""
+        return self.span[1] - self.span[0] + _OPENING_BYTES
 
     def read(self, decoder: Format, file: BinaryIO, columns: Sequence[Column]) -> Iterator[Decoded]:
         """Raises if the file has shrunk since it was planned, as the split would seem to hold no records."""
@@ -133,6 +144,12 @@ def _prepend(file: IO[bytes], start: bytes) -> None:
     file.write(start)
 
 
+def open_at_driver(folder: Folder, splits: Iterable[FileSplit]) -> OpenSplits:
+    for split in splits:
+        with folder.open(split.name.removeprefix(f"{folder.uri}/")) as file:
+            yield split, file
+
+
 def send_files(opener: Opener, decoder: Format, routing: BatchRouting, items: Iterator[Any]) -> None:
     with routing.sender() as sender:
         for split, file in opener(items):
@@ -159,8 +176,27 @@ def can_open(paths: Sequence[str], _: object) -> list[str]:
     return [path for path in paths if os.access(path, os.R_OK, effective_ids=True)]
 
 
-def pack(splits: Sequence[FileSplit], task_bytes: int) -> list[list[FileSplit]]:
-    """Neighbours share a task, so that tasks finish in about the order of training."""
-    ends = itertools.accumulate(split.span[1] - split.span[0] for split in splits)
-    tasks = itertools.groupby(zip(ends, splits, strict=True), key=lambda pair: (pair[0] - 1) // task_bytes)
-    return [[split for _, split in task] for _, task in tasks]
+def pack(splits: Sequence[FileSplit], slots: int) -> list[list[FileSplit]]:
+    """Shares the splits among a few tasks, so that they are read in about the order of training.
+
+    Small neighbours form a group. Each wave of `slots` tasks takes a stretch of groups in turn.
+    """
+    ends = list(itertools.accumulate(split.cost for split in splits))
+    by_end = itertools.groupby(zip(ends, splits, strict=True), key=lambda pair: (pair[0] - 1) // _GROUP_BYTES)
+    groups = [[split for _, split in group] for _, group in by_end]
+    waves = math.ceil(ends[-1] / (slots * _TASK_BYTES))
+    length = slots * math.ceil(len(groups) / (slots * waves))
+    return [task for first in range(0, len(groups), length) for task in _wave(groups[first : first + length], slots)]
+
+
+def _wave(groups: Sequence[Sequence[FileSplit]], slots: int) -> list[list[FileSplit]]:
+    """Files start in different tasks, because one that cannot be cut is all in its first split."""
+    tasks: list[list[FileSplit]] = [[] for _ in range(min(slots, len(groups)))]
+    loads, starts = np.zeros((2, len(tasks)), int)
+    for group in groups:
+        is_start = any(not split.span[0] for split in group)
+        task = np.lexsort((loads, starts) if is_start else (starts, loads))[0]
+        tasks[task] += group
+        loads[task] += 1
+        starts[task] += is_start
+    return tasks

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -17,6 +19,9 @@ from streamfit.protocol.schedule import first_row_of
 from streamfit.protocol.splits import Key, SplitReport
 from streamfit.protocol.training import PutRows, ReportSplits
 from streamfit_connectors.records.contract import Column
+
+_GATHER_SECONDS = 0.02
+"""The least time between two of a task's calls of one kind. A call costs more than a tiny split does."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,8 @@ class BatchRouting:
         task = TaskContext.get()
         clients = [Client(node, {Timeout.STALL: self.timeout}) for node in self.nodes]
         try:
-            yield RowSender(self.attempt_id, clients, task.taskAttemptId() if task else 0)
+            yield (sender := RowSender(self.attempt_id, clients, task.taskAttemptId() if task else 0))
+            sender.flush()
         finally:
             for client in clients:
                 client.close()
@@ -43,12 +49,15 @@ class BatchRouting:
 
 
 class RowSender:
-    """One task's connections to the nodes."""
+    """One task's connections to the nodes. It gathers rows and reports that come in quick succession, until `flush`."""
 
     def __init__(self, attempt_id: str, clients: Sequence[Client], task_attempt: int) -> None:
         self._attempt_id = attempt_id
         self._clients = clients
         self._task_attempt = task_attempt
+        self._shares: list[list[tuple[Key, pa.RecordBatch]]] = [[] for _ in clients]
+        self._reports: list[SplitReport] = []
+        self._rows_due = self._reports_due = time.monotonic() + _GATHER_SECONDS
 
     def open(self, key: Key, identity: object = None, skipped: int = 0) -> SplitReport:
         """Splits start at different nodes, or many one-row splits would all go to the first.
@@ -60,16 +69,32 @@ class RowSender:
 
     def send(self, split: SplitReport, rows: pa.RecordBatch) -> None:
         workers = len(self._clients)
-        for rank, client in enumerate(self._clients):
+        for rank, shares in enumerate(self._shares):
             first = first_row_of(rank, split.rotation + split.rows, workers)
             if first < rows.num_rows:
                 share = rows if workers == 1 else rows.take(np.arange(first, rows.num_rows, workers))
-                client.put(PutRows(self._attempt_id, split.key, split.attempt), share.schema, [share])
+                shares.append((split.key, share))
         split.rows += rows.num_rows
+        if time.monotonic() >= self._rows_due:
+            self.flush()
 
     def report(self, *splits: SplitReport) -> None:
-        if splits and self._clients:
-            self._clients[0].call(ReportSplits(self._attempt_id, splits))
+        self._reports += splits
+        if time.monotonic() >= self._reports_due:
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends what has been gathered. The rows go first, as a report says that they have arrived."""
+        for client, shares in zip(self._clients, self._shares, strict=True):
+            for schema, alike in itertools.groupby(shares, lambda share: share[1].schema):
+                keys, batches = zip(*alike, strict=True)
+                client.put(PutRows(self._attempt_id, keys, self._task_attempt), schema, batches)
+            shares.clear()
+        reports, self._reports = self._reports, []
+        if reports and self._clients:
+            self._clients[0].call(ReportSplits(self._attempt_id, reports))
+            self._reports_due = time.monotonic() + _GATHER_SECONDS
+        self._rows_due = time.monotonic() + _GATHER_SECONDS
 
 
 def sender_of(routing: BatchRouting | None) -> AbstractContextManager[RowSender]:

@@ -60,10 +60,10 @@ class OpenAttempt(Command[None], deadline=Timeout.STALL):
 
 
 class PutRows(Request[None], deadline=Timeout.STALL):
-    """Comes from a task with a node's share of some rows of a split, as Arrow batches."""
+    """Comes from a task with a node's share of some rows, as Arrow batches. `keys` names each batch's split."""
 
     attempt_id: str
-    key: Key
+    keys: Sequence[Key]
     task_attempt: int
 
 

@@ -53,7 +53,7 @@ def choose_source(spark: SparkSession, attached: Attachment, store: Store, gener
         raise ConfigError(f"attach takes a streaming DataFrame or a DStream, not this {type(stream).__name__}.{batch}")
     folder = open_directory(spark, source.path, store.root) if isinstance(source, DirectorySource) else None
     if stream is None and folder and isinstance(source, DirectorySource) and source.kind == "files":
-        return FileSource(spark, decoding, store, generation, trigger, folder, source.max_files_per_batch)
+        return FileSource(spark, decoding, store, generation, trigger, folder, source)
     if stream is not None or folder:
         return DStreamSource(spark, stream, decoding, store.root, folder, source.trigger, attached.until_idle)
     if isinstance(source, KafkaSource):

@@ -62,9 +62,8 @@ class RowBuffer:
             self._require(request.attempt_id)
             self._arrivals += 1
             try:
-                self._pieces[request.key, request.task_attempt] += (
-                    () if self._spill_failure else map(self._keep, batches)
-                )
+                for key, batch in () if self._spill_failure else zip(request.keys, batches, strict=True):
+                    self._pieces[key, request.task_attempt].append(self._keep(batch))
             except OSError as error:
                 self._spill_failure = SPILL.explain(self._folder.parent, error)
 

@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 
+from streamfit.sources.files import source
 from tests.integration.sources.consumer import Consumer, Reader
 from tests.integration.sources.inputs import make_input
 
@@ -13,7 +14,8 @@ def reader(tmp_path_factory):
 
 
 @pytest.fixture
-def consumer(kind, request, spark, tmp_path, checkpoint):
-    """For the test's parameter `kind`. It reads no rows."""
+def consumer(kind, request, spark, tmp_path, checkpoint, monkeypatch):
+    """For the test's parameter `kind`. It reads no rows, and each batch has a trigger, so that Spark's logs fill."""
+    monkeypatch.setattr(source, "_FILES_OF_A_TRIGGER", 1)
     with closing(make_input(kind, request, tmp_path)) as input_:
         yield Consumer(spark, input_, checkpoint)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +27,11 @@ from streamfit_connectors.records.partitions import partition_columns, partition
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
+DRIVER_BYTES = 1 << 20
+"""The driver decodes a batch up to this size itself, in less time than Spark takes to run a job."""
 SPLIT_BYTES = 16 << 20
+_SMALL_SPLIT_BYTES = 3 << 20
+_SPLITS_OF_A_FILE = 16
 LOST = Reject(None, Cause.LOST_FILE, "the file was removed after Spark had listed it, and before it was trained")
 EMPTY = Reject(None, Cause.EMPTY, "the file is empty")
 FORBIDDEN = Reject(None, Cause.UNREADABLE_FILE, "permission to read the file is denied on every host")
@@ -40,8 +45,22 @@ def look_up(folder: Folder, name: str) -> FileInfo | None:
         return None
 
 
+def _is_denied(folder: Folder, name: str) -> bool:
+    try:
+        with suppress(FileNotFoundError, NotADirectoryError):
+            folder.open(name).close()
+    except PermissionError:
+        return True
+    return False
+
+
 def input_file(name: str, info: FileInfo | None) -> InputFile:
     return InputFile(name=name, size=info.size if info else None, modified_ms=info.modified_ms if info else 0)
+
+
+def _split_bytes(size: int) -> int:
+    """Training waits for the first split, and has the last one left when reading ends, so a file has many."""
+    return min(max(size // _SPLITS_OF_A_FILE, _SMALL_SPLIT_BYTES), SPLIT_BYTES)
 
 
 class FileBatch(DecodedBatch):
@@ -55,7 +74,7 @@ class FileBatch(DecodedBatch):
         spark: SparkSession,
         folder: Folder,
         names: Sequence[str],
-        split_bytes: float = SPLIT_BYTES,
+        split_bytes: float | None = None,
     ) -> None:
         infos = {name: look_up(folder, name) for name in names}
         files = tuple(input_file(*each) for each in infos.items())
@@ -63,11 +82,12 @@ class FileBatch(DecodedBatch):
         self._folder = folder
         self.splits: list[FileSplit] = []
         self._present: list[str] = []
-        forbidden = self._forbidden(names)
+        self._denied_to_driver = {name for name in names if _is_denied(folder, name)}
+        forbidden = self._forbidden()
         for name in names:
             info = None if name in forbidden else infos[name]
             if info and info.size:
-                self._plan(name, info.size, split_bytes)
+                self._plan(name, info.size, split_bytes or _split_bytes(info.size))
             elif not (info and is_part_name(name)):  # Spark writes an empty part for a partition with no rows
                 self.own_rejects.reject(
                     FORBIDDEN if name in forbidden else EMPTY if info else LOST, f"{folder.uri}/{name}"
@@ -81,16 +101,9 @@ class FileBatch(DecodedBatch):
             span = (size * piece // pieces, size * (piece + 1) // pieces)
             self.splits.append(FileSplit(len(self.splits), uri, size, span, local, partition_of(name)))
 
-    def _forbidden(self, names: Sequence[str]) -> set[str]:
+    def _forbidden(self) -> set[str]:
         """The files that no host may read. A Hadoop file's permissions are the same on all of them."""
-        denied = set()
-        for name in names:
-            try:
-                self._folder.open(name).close()
-            except PermissionError:
-                denied.add(name)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
+        denied = set(self._denied_to_driver)
         if paths := {str(local): name for name in denied if (local := self._folder.local_path(name))}:
             context = self._spark.sparkContext
             slots = context.parallelize(range(context.defaultParallelism), context.defaultParallelism)
@@ -119,7 +132,9 @@ class FileBatch(DecodedBatch):
         decoder = self._decoding.decoder
         if not self.splits:
             return
-        if self.splits[0].local_path:
+        if sum(split.cost for split in self.splits) <= DRIVER_BYTES and not self._denied_to_driver:
+            files.send_files(partial(files.open_at_driver, self._folder), decoder, routing, iter(self.splits))
+        elif self.splits[0].local_path:
             tasks = local_tasks(self._spark, self.splits)
             action = partial(files.send_files, files.open_tasks, decoder, routing)
             self._spark.sparkContext.parallelize(tasks, len(tasks)).foreachPartition(action)

@@ -15,17 +15,13 @@ if TYPE_CHECKING:
 
 WHOLE_FILE_BYTES = 32 << 20
 """A Hadoop file up to this size reaches Python in one piece, and a larger one as a stream."""
-_SMALLEST_TASK_BYTES = 1 << 20
-_TASK_BYTES = 8 << 20
 _COMPRESSED = ("gz", "gzip", "bz2", "deflate", "lz4", "snappy", "zst", "zstd")
 # The shading of Hadoop's client jars took this key for a class name, and renamed it.
 _PASSTHROUGH_KEYS = ("io.compress.passthrough.extension", "org.apache.hadoop.shaded.io.compress.passthrough.extension")
 
 
 def local_tasks(spark: SparkSession, splits: Sequence[FileSplit]) -> list[list[FileSplit]]:
-    total = sum(split.span[1] - split.span[0] for split in splits)
-    slots = spark.sparkContext.defaultParallelism
-    return files.pack(splits, min(max(-(-total // slots), _SMALLEST_TASK_BYTES), _TASK_BYTES))
+    return files.pack(splits, spark.sparkContext.defaultParallelism)
 
 
 def contents(spark: SparkSession, splits: Sequence[FileSplit]) -> Iterator[tuple[DataFrame, Opener]]:

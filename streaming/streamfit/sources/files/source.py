@@ -6,8 +6,10 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING
 
+from streamfit.config.sources import DirectorySource
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import RANGE_LOG, InputFile, Position
 from streamfit.sources.batch import Batch, PendingBatch
@@ -29,6 +31,10 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 log = logging.getLogger("streamfit")
+_BACKLOG_FILES, _BACKLOG_BYTES = 100, 16 << 20
+"""Unless the job sets a limit, a batch from a backlog of more files takes as many as fit in these bytes."""
+_FILES_OF_A_TRIGGER = 1000
+"""Spark lists about this many at a time, for several batches. Its planning and logs cost more than a small batch."""
 
 
 class FileSource(ReplayableSource):
@@ -42,12 +48,15 @@ class FileSource(ReplayableSource):
         generation: int,
         trigger: float | None,
         folder: Folder,
-        max_files: int,
+        settings: DirectorySource,
     ) -> None:
         super().__init__(spark, decoding, store, generation, trigger)
+        if folder.local_path(""):  # a Spark job would look at the files that a trigger has listed
+            self._spark.conf.set("spark.sql.sources.parallelPartitionDiscovery.threshold", str(2**31 - 1))
         self.name = folder.uri
         self._folder = folder
-        self._max_files = max_files
+        self._max_files = settings.max_files_per_batch
+        self._batches_grow = "max_files_per_batch" not in settings.model_fields_set
         self._log = query_log(store.root, generation)
         self._logged: dict[str, tuple[int, int]] = {}
         """Each file of the range log, with its batch and its date."""
@@ -103,7 +112,7 @@ class FileSource(ReplayableSource):
             self._next_recheck = time.monotonic() + RECHECK_SECONDS
             with self._planning, suppress(OSError):  # lag shows it, and the next look may succeed
                 if self._guard.has_ready(self._last):  # a table's commit gives Spark no new file
-                    self._submit_files({})
+                    self._submit_files(())
         return has_ended
 
     def _open_stream(self) -> tuple[DataFrame, QueryLog]:
@@ -114,10 +123,11 @@ class FileSource(ReplayableSource):
             self._discard_checkpoint(str(error))
             self._read_to, listed = -1, {}
         self._unsubmitted = self._new(listed)  # Spark's checkpoint is ahead of the range log
-        # Or it is far behind, and would take a trigger for every few files that are only to be passed over.
+        # Or it is far behind, and would take many triggers for files that are only to be passed over.
         unlisted = self._logged.keys() - listed.keys()
-        is_far_behind = len(unlisted) > self._max_files and len(unlisted & self._folder.walk().keys()) > self._max_files
-        return listing_stream(self._spark, self._folder, None if is_far_behind else self._max_files), self._log
+        limit = self._max_files * -(-_FILES_OF_A_TRIGGER // self._max_files)
+        is_far_behind = len(unlisted) > limit and len(unlisted & self._folder.walk().keys()) > limit
+        return listing_stream(self._spark, self._folder, None if is_far_behind else limit), self._log
 
     def _discover(self, log: QueryLog, number: int, frame: DataFrame) -> None:
         end = log.file_offset(number)
@@ -128,9 +138,18 @@ class FileSource(ReplayableSource):
     def _submit_new(self, listed: dict[str, int]) -> None:
         earlier, self._unsubmitted = self._unsubmitted, {}
         for group in (earlier, listed):
-            new = sorted(self._new(group).items(), key=lambda file: file[::-1])
-            for first in range(0, len(new), self._max_files):
-                self._submit_files(dict(new[first : first + self._max_files]))
+            waiting = [name for name, _ in sorted(self._new(group).items(), key=lambda file: file[::-1])]
+            while waiting:
+                count = self._batch_length(waiting)
+                self._submit_files(waiting[:count])
+                del waiting[:count]
+
+    def _batch_length(self, waiting: Sequence[str]) -> int:
+        """Returns how many of the waiting files the next batch takes."""
+        if not self._batches_grow or len(waiting) <= _BACKLOG_FILES:
+            return self._max_files
+        sizes = (info.size if (info := look_up(self._folder, name)) else 0 for name in waiting)
+        return max(sum(1 for _ in takewhile(lambda size: size <= _BACKLOG_BYTES, accumulate(sizes))), self._max_files)
 
     def _new(self, listed: dict[str, int]) -> dict[str, int]:
         """No glob keeps Spark out of a folder such as `_metadata`. A name outside the folder is reported as lost."""
@@ -138,8 +157,8 @@ class FileSource(ReplayableSource):
         wanted = (name for name in listed if is_finished(name) or name.startswith("/"))
         return {name: listed[name] for name in wanted if name not in self._logged and name not in deferred}
 
-    def _submit_files(self, dates: dict[str, int]) -> None:
-        names, deferred = self._guard.admit(list(dates), self._last)
+    def _submit_files(self, listed: Sequence[str]) -> None:
+        names, deferred = self._guard.admit(listed, self._last)
         if names or deferred != self._last.deferred:
             files = tuple(input_file(name, look_up(self._folder, name)) for name in names)
             self._note(position := self._next_range(files=files, deferred=deferred))
