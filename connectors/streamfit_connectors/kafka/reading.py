@@ -74,6 +74,10 @@ def spark_options(options: KafkaOptions) -> dict[str, str]:
         "kafka.bootstrap.servers": ",".join(options.bootstrap_servers),
         "kafka.isolation.level": "read_committed",
         "kafka.allow.auto.create.topics": "false",
+        # After each poll Spark asks the broker twice for the partition's ends, so a poll should take a whole fetch.
+        "kafka.max.poll.records": "10000",
+        "kafka.max.partition.fetch.bytes": str(2 << 20),
+        "kafka.receive.buffer.bytes": "-1",  # the system's, which grows as needed
         "maxOffsetsPerTrigger": str(options.max_records_per_batch),
         "failOnDataLoss": "true" if spark_judges_loss else "false",
         **topics,
