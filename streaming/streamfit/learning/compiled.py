@@ -65,18 +65,18 @@ class CompiledSteps:
         self.many_steps = {size: self._many_steps(size) for size in self.sizes}
         """Each takes a chunk, its first row and a number of steps. It returns how many it made, and their losses."""
         for program in self.many_steps.values():
-            program([tf.zeros(each.shape, each.dtype) for each in self.specs(self.capacity)], 0, 0)
+            program(self._zeros(self.capacity), 0, 0)
 
     def _compile_shared(self, shared: AllReduce) -> None:
         contribute, share = partial(self._contribution, shared), Share(tf.TensorSpec([]), tf.TensorSpec([]))
         self.contribution = {size: _jit(contribute, self.specs(size), share) for size in self.sizes}
         """Each is `AllReduce.contribution` for preprocessed rows. One that is not `finite` has changed nothing."""
         for size, program in self.contribution.items():
-            program.experimental_get_compiler_ir(self.specs(size), share)("hlo")
+            program.experimental_get_compiler_ir(self._zeros(size), Share(tf.ones([]), tf.ones([])))("hlo")
         self.update: Callable[..., Tensor] = shared.update
         if shared.is_dense:  # the nodes' sparse gradients together have no fixed length
-            dense = tf.TensorSpec.from_tensor(shared.no_contribution().dense)
-            self.update = update = _jit(partial(shared.update, in_xla=True), dense, [])
+            dense = shared.no_contribution().dense
+            self.update = update = _jit(partial(shared.update, in_xla=True), tf.TensorSpec.from_tensor(dense), [])
             update.experimental_get_compiler_ir(dense, [])("hlo")
 
     def _many_steps(self, size: int) -> Any:
@@ -90,7 +90,13 @@ class CompiledSteps:
                 before.restore_unless(applied)
                 losses = tf.tensor_scatter_nd_update(losses, [[done]], [loss_totals(tracker) - tracked])
                 # If a slice depended on what the loop leaves as it is, TensorFlow would compile anew for each value.
-                return [done + tf.cast(applied, tf.int32), applied, losses, start + size, [*map(tf.stop_gradient, chunk)]]
+                return [
+                    done + tf.cast(applied, tf.int32),
+                    applied,
+                    losses,
+                    start + size,
+                    [*map(tf.stop_gradient, chunk)],
+                ]
 
             first = [0, True, tf.zeros([self.capacity // size, 2], tracker.total.dtype), start, chunk]
             done, _, losses, *_ = tf.while_loop(lambda done, applied, *_: applied & (done < count), step, first)
@@ -122,6 +128,9 @@ class CompiledSteps:
 
     def specs(self, rows: int) -> list[tf.TensorSpec]:
         return [tf.TensorSpec([rows, *each.shape[1:]], each.dtype) for each in self.preprocessing.specs]
+
+    def _zeros(self, rows: int) -> list[Tensor]:
+        return [tf.zeros(each.shape, each.dtype) for each in self.specs(rows)]
 
 
 def loss_totals(tracker: keras.metrics.Mean) -> Tensor:

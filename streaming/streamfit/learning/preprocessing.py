@@ -59,7 +59,7 @@ class Preprocessing:
 
     @contextmanager
     def played_back(self, prepared: Sequence[Tensor]) -> Iterator[Columns]:
-        """Yields the columns for a trace of one step on these rows. Its strings are blank, and lead nowhere."""
+        """Yields the columns for a trace of one step on these rows. Its strings are blank, and must lead nowhere."""
         rest, uses, rows = deque(prepared), deque(self._calls), prepared[0].shape[0]
         columns = [
             tf.zeros([rows, *each.shape[1:]], tf.string) if each.dtype == tf.string else rest.popleft()
@@ -73,6 +73,7 @@ class Preprocessing:
 
         with keras_compat.wrapping_calls(self._layers, play):
             yield columns
+        _require_unused([each for each in columns if each.dtype == tf.string])
 
     def _record(self, step: Callable[[Columns], object], columns: Columns) -> None:
         known = {each.op for each in columns}
@@ -121,6 +122,18 @@ def _require_by_the_row(layer: keras.Layer, inputs: list[Any], known: set[tf.Ope
         known.add(operation)
         # The shape that a reshape asks for may count the rows, which changes none of them.
         pending += (each.op for each in operation.inputs[: 1 if operation.type == "Reshape" else None])
+
+
+def _require_unused(blanks: list[Tensor]) -> None:
+    """XLA would not refuse an operation on them. It would work it out once, and train on the result for blank text."""
+    readers = {each.op: each.op for each in blanks}
+    """For each operation that depends on them, the last one on the way that took a string."""
+    for operation in blanks[0].graph.get_operations() if blanks else ():
+        fed = next((each for each in operation.inputs if each.op in readers), None)
+        if fed is not None and operation.type != "Shape":
+            readers[operation] = operation if fed.dtype == tf.string else readers[fed.op]
+            if operation.op_def.is_stateful:
+                raise NotCompilableError(f"XLA lacks the operation {readers[operation].type} on strings")
 
 
 def _named(layer: keras.Layer) -> str:
