@@ -215,7 +215,10 @@ def test_an_id_outside_its_table_is_an_error_as_without_xla(nodes, workers):
     [
         (lambda word: layers.TextVectorization(vocabulary=["red"])(word), "Set its `output_sequence_length`"),
         (partial(hashed, before=lambda word: tf.roll(word, 1, 0)), "passes through the operation Roll"),
-        (lambda word: layers.Lambda(lambda ids: tf.slice(ids, [0, 0 * ids[0, 0]], [-1, 1]), (1,))(hashed(word)), "slice"),
+        (
+            lambda word: layers.Lambda(lambda ids: tf.slice(ids, [0, 0 * ids[0, 0]], [-1, 1]), (1,))(hashed(word)),
+            "slice",
+        ),
         (lambda word: layers.Lambda(tf.strings.length, (1,))(word), "XLA lacks the operation StringLength"),
     ],
     ids=["text-of-any-length", "rows-that-mix", "slice-that-moves", "missing-operation"],

@@ -318,6 +318,9 @@ class Driver(Process):
         if not is_empty:
             if number in self.scenario.overflowing and not effect.check_every_step:
                 return e.Overflowed()
+            if number in self.scenario.voiding:
+                self.scenario.voiding.remove(number)
+                return e.Voided()
             nodes.model = (*before, number)
         account = Manifest(effect.base.sequence, number + 1, nodes.model, _NO_ROWS if is_empty else _SOME_ROWS)
         return e.Trained(TrainedBatch(account))

@@ -52,6 +52,7 @@ class Scenario:
             self.arrivals.append(time)
         self.empty = {number for number in range(self.batches) if chance() < 0.1}
         self.overflowing = {number for number in range(self.batches) if chance() < 0.06}
+        self.voiding = {number for number in range(self.batches) if chance() < 0.04}
 
         self.most_faults = choice((1, 2, 3, 4, 8))
         self.fault_chance = choice((0.1, 0.25, 0.6))

@@ -12,8 +12,8 @@ from streamfit.cli.session import spark_conf, spark_session
 from streamfit.cli.terminal import harmless, show_messages
 from streamfit.cluster.jobs import cancellable
 from streamfit.config.job import Job, load_job
-from streamfit.ingest.frames import ORIGIN
 from streamfit.protocol.errors import CheckpointError, ConfigError, StreamfitError
+from streamfit.protocol.splits import ORIGIN
 from streamfit.serving.export import export_model
 from streamfit.serving.predict.bundle import ModelPath
 from streamfit.serving.predict.files import InputFiles

@@ -10,7 +10,7 @@ from streamfit.engine import accounts
 from streamfit.engine import events as e
 from streamfit.engine.accounts import Outcome, TrainedBatch
 from streamfit.engine.coordinator import Purpose, TrainingCoordinator
-from streamfit.engine.loader import BatchLoader
+from streamfit.engine.loader import BatchLoader, VoidRowsError
 from streamfit.engine.policies import baseline, drift, reject_limit, spikes
 from streamfit.engine.policies.fills import FillWatch
 from streamfit.engine.workers import Workers
@@ -41,10 +41,16 @@ class BatchTrainer:
         self._started = time.monotonic()
         return e.Planned(batch) if (batch := effect.batch.plan(effect.base)) else e.Skipped()
 
-    def train(self, effect: e.Train) -> e.Trained | e.Skipped | e.Overflowed:
+    def train(self, effect: e.Train) -> e.Trained | e.Skipped | e.Overflowed | e.Voided:
         batch, base, settings = effect.plan, effect.base, self._settings
         purpose = Purpose.COUNT if effect.check_every_step else Purpose.TRAIN
-        attempt = self._loader.load(batch, base, Purpose.SCORE_IN_TRAINING_MODE if settings.spike_factor else purpose)
+        try:
+            attempt = self._loader.load(
+                batch, base, Purpose.SCORE_IN_TRAINING_MODE if settings.spike_factor else purpose
+            )
+        except VoidRowsError:
+            log.info("This batch must go through `transform` again, so the model goes back to the last commit.")
+            return e.Voided()
         verdict = spikes.judge(base.loss_level, attempt.report, settings)
         has_rows = any(split.rows for split in attempt.splits.values())
         if has_rows and not verdict.holds and (settings.spike_factor or effect.check_every_step):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -53,7 +54,7 @@ class TrainingCoordinator(threading.Thread):
         self._next = next(order, None)
         self._purpose = purpose
         self._assigned: dict[Key, SplitAssignment] = {}
-        self._begun = False
+        self.has_begun = False
         self._abandoned = False
 
     def run(self) -> None:
@@ -76,6 +77,12 @@ class TrainingCoordinator(threading.Thread):
         self.join()
         if self.failure:
             raise self.failure
+
+    def cancel(self) -> None:
+        """Ends the attempt once the steps under way are made."""
+        self.abandon()
+        with suppress(Halted):
+            self.finish()
 
     def abandon(self) -> None:
         self._abandoned = True
@@ -110,13 +117,13 @@ class TrainingCoordinator(threading.Thread):
         reports = [self.splits[key] for key in keys if self.splits[key].rows]
         assignments = [SplitAssignment(each.key, each.attempt, each.rows, each.rotation) for each in reports]
         self._assigned |= {each.key: each for each in assignments}
-        if self._purpose is Purpose.COUNT or not (assignments or (final and self._begun)):
+        if self._purpose is Purpose.COUNT or not (assignments or (final and self.has_begun)):
             return
-        if not self._begun and self._purpose is not Purpose.TRAIN:
+        if not self.has_begun and self._purpose is not Purpose.TRAIN:
             self._workers.begin_scoring(in_training_mode=self._purpose is Purpose.SCORE_IN_TRAINING_MODE)
-        elif not self._begun:
+        elif not self.has_begun:
             self._begin_training(assignments, check_every_step=False)
-        self._begun = True
+        self.has_begun = True
         self.report = self._command(assignments, final)
 
     def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> TrainingReport | None:

@@ -235,6 +235,13 @@ class Overflowed(Event):
 
 
 @dataclass(frozen=True)
+class Voided(Event):
+    """Training began on rows that a transform must make anew. The batch is to be trained again."""
+
+    frees = Lane.NODES
+
+
+@dataclass(frozen=True)
 class TakeSnapshot(Effect):
     """Freezes a copy of the state that `batches` have led to from `head`."""
 

@@ -23,7 +23,15 @@ if TYPE_CHECKING:
     from pyspark import SparkContext
 
 
-@dataclass(frozen=True)
+_WARY_BATCHES = 100
+"""For so many batches after a void attempt, training waits for Spark's job. Undoing it takes a restore."""
+
+
+class VoidRowsError(Exception):
+    """The nodes have learned from rows that must be read again in another way."""
+
+
+@dataclass
 class BatchLoader:
     """Runs the Spark job that reads a batch, beside the coordinator that hands its splits to the nodes."""
 
@@ -31,17 +39,23 @@ class BatchLoader:
     _settings: Settings
     _workers: Workers
     _halt: Halt
+    _wary_through: int = -1
 
     def load(self, batch: Batch, head: Manifest, purpose: Purpose) -> TrainingCoordinator:
         """Returns the finished attempt, whose rows stay on the nodes until the next."""
         columns = self._columns(batch, head)
         started = time.monotonic()
-        attempt = self._read(batch, columns, purpose)
-        while batch.is_void:  # only under a transform, where nothing is trained before the job has ended
-            attempt.abandon()
+        number = batch.position.batch or 0
+        is_settled = purpose is Purpose.TRAIN and head.model is not None and number > self._wary_through
+        attempt = self._read(batch, columns, purpose, overlap=is_settled or not batch.may_be_void)
+        while batch.is_void:
+            if head.model and purpose is Purpose.TRAIN:
+                self._wary_through = max(self._wary_through, number + _WARY_BATCHES)
+            if attempt.has_begun:
+                raise VoidRowsError
             with cancellable(self._context, "examine the batch", self._halt.forced.is_set):
                 batch.revise(self._settings.cluster.stall_timeout)
-            attempt = self._read(batch, columns, purpose)
+            attempt = self._read(batch, columns, purpose, overlap=False)
         attempt.loading_seconds = time.monotonic() - started
         attempt.finish()
         batch.require_complete(attempt.splits)
@@ -54,10 +68,13 @@ class BatchLoader:
         attempt = self.load(batch, head, Purpose.SCORE_IN_TRAINING_MODE if in_training_mode else Purpose.SCORE)
         return Outcome.of(batch, attempt.splits, attempt.report)
 
-    def _read(self, batch: Batch, columns: tuple[Column, ...] | None, purpose: Purpose) -> TrainingCoordinator:
+    def _read(
+        self, batch: Batch, columns: tuple[Column, ...] | None, purpose: Purpose, overlap: bool
+    ) -> TrainingCoordinator:
         labels = tuple(Column(name, "string") for name in self._settings.model.labels)
         routing = self._workers.open_attempt(columns or labels)
-        attempt = TrainingCoordinator(self._workers, routing, batch.order(), purpose if columns else Purpose.COUNT)
+        order = batch.order() if overlap else iter(())
+        attempt = TrainingCoordinator(self._workers, routing, order, purpose if columns else Purpose.COUNT)
         attempt.start()
         try:
             with cancellable(self._context, "read the batch", lambda: attempt.failure is not None):
@@ -71,8 +88,8 @@ class BatchLoader:
                 raise
             self._workers.open_attempt(())  # only Spark's job has failed, if every node still answers
             raise SourceError(str(error)) from None
-        if batch.is_void and attempt.failure:
-            raise attempt.failure
+        if batch.is_void:
+            attempt.cancel()
         return attempt
 
     def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:

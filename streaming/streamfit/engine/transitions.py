@@ -91,6 +91,8 @@ class Transition:
             case e.Overflowed() if state.nodes is Nodes.READY:
                 state.overflowed += (state.logged[state.applied],)
                 self.lose_state(Nodes.STALE)
+            case e.Voided() if state.nodes is Nodes.READY:
+                self.lose_state(Nodes.STALE)
             case e.Restored():
                 state.nodes = Nodes.READY
                 if not state.logged:

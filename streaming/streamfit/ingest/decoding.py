@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from streamfit.ingest.frames import ORIGIN
 from streamfit.ingest.routing import BatchRouting, RowSender
-from streamfit.protocol.splits import Place, SplitReport
+from streamfit.protocol.splits import ORIGIN, Place, SplitReport
 from streamfit_connectors.records.contract import Cause, Column, Decoded, Reject
 from streamfit_connectors.records.rejects import excerpt
 
@@ -21,6 +20,7 @@ Origin = tuple[Place, int]
 """A split, and a record's position in it."""
 Reader = Callable[[Sequence[Column]], Iterable[Decoded]]
 """Decodes the same input each time that it is called."""
+_RAW = "_streamfit_"
 _SPARK_TYPES = {"bool": "boolean", "int64": "long", "float32": "float", "float64": "double"}
 _SPARK_TYPES |= {"int32": "int", "int16": "short", "int8": "byte"}
 
@@ -72,7 +72,11 @@ class DecodeRequest:
 
 def raw_name(index: int) -> str:
     """A decoded column's name before the transform, by which it can be recognised in a plan."""
-    return f"_streamfit_{index}"
+    return f"{_RAW}{index}"
+
+
+def is_raw_name(name: str) -> bool:
+    return name.startswith(_RAW)
 
 
 class SplitDecoder:

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamfit.cluster.scratch import local_disk
+from streamfit.ingest.bypass import diverting
 from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
 from streamfit.ingest.routing import BatchRouting, sender_of
 from streamfit.protocol import disks
@@ -161,6 +162,7 @@ def send_files(opener: Opener, decoder: Format, routing: BatchRouting, items: It
             sender.report(report)
 
 
+@diverting
 def for_transform(
     opener: Opener, decoder: Format, request: DecodeRequest, items: Iterator[Any]
 ) -> Iterator[pa.RecordBatch]:
@@ -169,6 +171,8 @@ def for_transform(
             rows = SplitDecoder(request, sender, split.number)
             yield from rows.rows(partial(split.read, decoder, file))
             rows.finish()
+            if not rows.split.consumed:  # later splits need not wait for this one
+                sender.report(sender.open((split.number,)))
 
 
 def can_open(paths: Sequence[str], _: object) -> list[str]:

@@ -11,9 +11,10 @@ from operator import itemgetter
 import numpy as np
 import pyarrow as pa
 
+from streamfit.ingest.bypass import diverting
 from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
-from streamfit.ingest.frames import ORIGIN
 from streamfit.ingest.routing import BatchRouting, sender_of
+from streamfit.protocol.splits import ORIGIN, Key, Place
 from streamfit_connectors.records.contract import Column, Decoded, Format
 
 SPLIT_OFFSETS = 5000
@@ -28,15 +29,15 @@ def place_of(topic: str, partition: int) -> str:
 
 
 def send_messages(
-    decoder: Format, routing: BatchRouting, starts: Mapping[str, int], batches: Iterable[pa.RecordBatch]
+    decoder: Format, routing: BatchRouting, starts: Mapping[Place, int], batches: Iterable[pa.RecordBatch]
 ) -> None:
-    """Each partition's splits are numbered from its offset in `starts`, or else from 0."""
     with routing.sender() as sender:
         for place, own in _by_partition(batches):
             sent = 0
-            for number, pieces in itertools.groupby(_cut(own, starts.get(place, 0)), itemgetter(0)):
+            parts = ((key, each[part]) for each in own for key, part in cut(starts, place, each["offset"].to_numpy()))
+            for key, pieces in itertools.groupby(parts, itemgetter(0)):
                 # Rows go round the nodes as if the partition were one split.
-                split = sender.open((place, number), (place,), sent)
+                split = sender.open(key, (place,), sent)
                 for _, batch in pieces:
                     split.cover(batch.column("offset").to_numpy())
                     (run,) = _read(decoder, batch, routing.columns)
@@ -48,6 +49,7 @@ def send_messages(
                 sent += split.rows
 
 
+@diverting
 def for_transform(
     decoder: Format, request: DecodeRequest, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
@@ -81,12 +83,11 @@ def _by_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[str, Iter
     return itertools.groupby((batch for batch in batches if batch.num_rows), place)
 
 
-def _cut(batches: Iterable[pa.RecordBatch], start: int) -> Iterator[tuple[int, pa.RecordBatch]]:
-    """One partition's records in pieces that each lie in one split, with its number."""
-    for batch in batches:
-        numbers = (batch.column("offset").to_numpy() - start) // SPLIT_OFFSETS
-        for first, past in itertools.pairwise([0, *np.flatnonzero(np.diff(numbers)) + 1, len(numbers)]):
-            yield int(numbers[first]), batch.slice(first, past - first)
+def cut(starts: Mapping[Place, int], place: Place, offsets: np.ndarray) -> Iterator[tuple[Key, slice]]:
+    """A `Cut`. Each partition's splits are numbered from its offset in `starts`, or else from 0."""
+    numbers = (offsets - starts.get(place, 0)) // SPLIT_OFFSETS
+    for first, past in itertools.pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(numbers)]):
+        yield (place, int(numbers[first])), slice(first, past)
 
 
 def _rejected(batch: pa.RecordBatch, accepted: np.ndarray) -> np.ndarray:

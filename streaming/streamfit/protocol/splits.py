@@ -18,6 +18,8 @@ Place = int | str
 """Names a split of a file by its number, or a Kafka partition or a whole file in words."""
 Key = tuple[Place, ...]
 """Identifies a split's report. Sorting by it gives the order of training."""
+ORIGIN = "_origin"
+"""The column that says where a row came from: a struct of `place` and `position` within it."""
 
 
 @dataclass(frozen=True)

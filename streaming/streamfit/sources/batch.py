@@ -30,6 +30,7 @@ class Batch:
         """False for a DStream's batch, whose number is a time and need not be recorded."""
         self.lost_offsets = 0
         self.decoded_fields: Fields | None = None
+        self.may_be_void = False
         self.is_void = False
         """Whether the rows of the last `send` must be thrown away, and sent again after `revise`."""
         self.count_lost: Callable[[Mapping[Key, SplitReport]], int] = lambda splits: 0

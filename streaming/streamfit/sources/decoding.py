@@ -8,11 +8,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from streamfit.ingest.decoding import DECODED, DecodeReport, DecodeRequest, Origin, Place
+from streamfit.ingest.frames import Cut, uncut
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
 from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import from_fields, to_fields
 from streamfit.sources.batch import Batch
 from streamfit.sources.frames import frame_fields, send_rows
+from streamfit.sources.transforms.by_row import find_bypass, send_by_row
 from streamfit.sources.transforms.run import TransformRun
 from streamfit.sources.transforms.transform import Output, Transform
 from streamfit.sources.transforms.views import without_message_columns
@@ -57,6 +59,7 @@ class DecodedBatch(Batch):
         self.is_trained = head.model is not None
         self._run: TransformRun | None = None
         self.decoded_fields = head.decoded_fields
+        self.may_be_void = decoding.transform is not None
 
     def _infer(self, labels: Sequence[str]) -> list[Column]:
         raise NotImplementedError
@@ -67,6 +70,10 @@ class DecodedBatch(Batch):
 
     def _planned_keys(self) -> list[Key]:
         raise NotImplementedError
+
+    def _cut(self) -> Cut:
+        """How the rows of a place fall under the planned keys."""
+        return uncut
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         raise NotImplementedError
@@ -103,8 +110,12 @@ class DecodedBatch(Batch):
             return
 
         def send(frames: list[DataFrame]) -> None:
-            for job, frame in enumerate(frames):
-                send_rows(frame, routing, job)
+            bypasses = [None if run.has_tiers else find_bypass(frame) for frame in frames]
+            for job, (frame, bypass) in enumerate(zip(frames, bypasses, strict=True)):
+                if bypass and all(bypasses):
+                    send_by_row(frame, bypass, routing, self._cut())
+                else:
+                    send_rows(frame, routing, job)
 
         self.is_void = not run.attempt(Output(routing.columns), routing, send)
         self.decoded_fields = to_fields(run.columns)
@@ -119,7 +130,8 @@ class DecodedBatch(Batch):
             self._run.warn_if_starved()
 
     def order(self) -> Iterator[Key]:
-        return iter(() if self._decoding.transform else self._planned_keys())
+        """The rows of a transform that does not work row by row are reported under other keys, so they all wait."""
+        return iter(self._planned_keys())
 
     def transform_run(self) -> TransformRun | None:
         """None if there is nothing to decode. The types are those kept with the model, or else a sample's."""

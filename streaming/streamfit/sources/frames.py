@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from streamfit.ingest.frames import ORIGIN, quoted, send_frame
+from streamfit.ingest.frames import quoted, send_frame
 from streamfit.ingest.routing import BatchRouting, Key
 from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import from_fields, to_fields
+from streamfit.protocol.splits import ORIGIN
 from streamfit.sources.batch import Batch
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.infer import infer_batch

@@ -11,11 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from streamfit.config.sources import DirectorySource, KafkaSource
-from streamfit.ingest.frames import ORIGIN
 from streamfit.observability.lag import LagProbe
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import Position
-from streamfit.protocol.splits import WholeFile
+from streamfit.protocol.splits import ORIGIN, WholeFile
 from streamfit.sources.batch import Batch
 from streamfit.sources.files.batch import LOST, input_file
 from streamfit.sources.files.directory import listed_files

@@ -18,6 +18,7 @@ from tests.integration.harness import store_at
 from tests.support import wait_until
 
 MOST_RESTARTS = 3
+ID = Column("id", "int64")
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Read:
     batch: Batch
     reports: dict
     ids: list
+    rows: tuple = ()
 
 
 class Reader:
@@ -37,13 +39,15 @@ class Reader:
         self._server = Server("127.0.0.1", token, self._buffer.handlers())
         self._peer = Peer("127.0.0.1", self._server.port, token)
 
-    def read(self, batch):
+    def read(self, batch, columns=(ID,)):
         self._buffer.open(attempt_id := uuid.uuid4().hex, memory=1 << 20)
-        batch.send(BatchRouting(attempt_id, (self._peer,), (Column("id", "int64"),), 60))
+        batch.send(BatchRouting(attempt_id, (self._peer,), columns, 60))
         reports = {each.key: each for each in self._buffer.await_splits(AwaitSplits(attempt_id, 0, 0)).splits}
         batch.require_complete(reports)
-        pieces = (piece for key in sorted(reports) for piece in self._buffer.rows(key, reports[key].attempt))
-        return Read(batch, reports, [id_ for piece in pieces for id_ in piece.column(0).to_pylist()])
+        in_order = sorted(key for key in reports if reports[key].rows)
+        pieces = (piece for key in in_order for piece in self._buffer.rows(key, reports[key].attempt))
+        rows = [row for piece in pieces for row in piece.to_pylist()]
+        return Read(batch, reports, [row[columns[0].name] for row in rows], rows)
 
     def close(self):
         self._server.shutdown()

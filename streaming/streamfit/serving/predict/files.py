@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from streamfit.ingest.frames import ORIGIN, quoted
+from streamfit.ingest.frames import quoted
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.ranges import Position
 from streamfit.protocol.schema import Fields
+from streamfit.protocol.splits import ORIGIN
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
 from streamfit.sources.transforms.transform import Output

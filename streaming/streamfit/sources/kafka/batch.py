@@ -8,7 +8,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from streamfit.ingest import kafka as messages
-from streamfit.ingest.decoding import DecodeRequest
+from streamfit.ingest.decoding import DecodeRequest, Place
+from streamfit.ingest.frames import Cut
 from streamfit.ingest.routing import BatchRouting, Key
 from streamfit.protocol.ranges import Position
 from streamfit.sources.decoding import DecodedBatch, Decoding
@@ -39,8 +40,14 @@ class MessageBatch(DecodedBatch):
         return sample_fields(self._frame, partial(messages.infer, self._decoding.decoder))
 
     def _send_decoded(self, routing: BatchRouting) -> None:
-        starts = {place: offsets.start for place, offsets in self._ranges().items()}
-        for_each_partition(self._frame, partial(messages.send_messages, self._decoding.decoder, routing, starts))
+        send = partial(messages.send_messages, self._decoding.decoder, routing, self._starts())
+        for_each_partition(self._frame, send)
+
+    def _cut(self) -> Cut:
+        return partial(messages.cut, self._starts())
+
+    def _starts(self) -> dict[Place, int]:
+        return {place: offsets.start for place, offsets in self._ranges().items()}
 
     def frames(self, request: DecodeRequest) -> list[DataFrame]:
         schema = request.schema("string", *(f"`{name}` {kind}" for name, kind in messages.MESSAGE_COLUMNS.items()))

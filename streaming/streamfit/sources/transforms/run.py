@@ -73,6 +73,11 @@ class TransformRun:
         self._trained = trained
         self._begin(Output())
 
+    @property
+    def has_tiers(self) -> bool:
+        """Whether some records go through the transform apart from the others of their split."""
+        return bool(self._for_misfits)
+
     def _begin(self, output: Output) -> None:
         """Forgets all but the types, as what fails or is read depends on the output."""
         self._output = output

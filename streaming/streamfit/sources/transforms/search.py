@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from streamfit.config.quantities import spell_duration
 from streamfit.ingest.decoding import Origin, raw_name
-from streamfit.ingest.frames import ORIGIN, quoted
+from streamfit.ingest.frames import quoted
 from streamfit.ingest.kafka import MESSAGE_COLUMNS
 from streamfit.protocol.errors import InputError
+from streamfit.protocol.splits import ORIGIN
 from streamfit.sources.transforms.failures import is_evaluation_error, one_line, unlogged_errors
 from streamfit.sources.transforms.usage import usage_of
 from streamfit_connectors.records.contract import Column

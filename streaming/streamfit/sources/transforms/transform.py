@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from streamfit.ingest.frames import ORIGIN
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.splits import ORIGIN
 from streamfit.sources.frames import columns_for, select_columns
 from streamfit.sources.transforms.failures import is_evaluation_error, one_line, unlogged_errors
 from streamfit.sources.transforms.usage import Usage, usage_of

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from streamfit.ingest.decoding import raw_name
+from streamfit.sources.transforms.plans import Node, expressions, id_of, kind, made_by, plan_of, references
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import fold, sources
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
-
-_Node = dict[str, Any]
-"""A step of the plan or of an expression, as Spark writes it in JSON."""
 
 
 class Use(Enum):
@@ -62,22 +59,14 @@ def usage_of(
     output: DataFrame, columns: Sequence[Column], wanted: Sequence[Column], further: Sequence[str] = ()
 ) -> Usage:
     """`output` stems from a decoded frame of `columns` and `further` ones, and goes to a model that reads `wanted`."""
-    from py4j.protocol import Py4JError
-
     decoded = {raw_name(index): column.name for index, column in enumerate(columns)}
     names = decoded | {name: name for name in further}
     unknown = {name: frozenset({Use.OTHER}) for name in names.values()}
-    try:
-        plan: Any = output._jdf.queryExecution().optimizedPlan()
-        if plan.subqueriesAll().nonEmpty():  # they have plans of their own
-            return unknown
-        nodes, results = json.loads(plan.toJSON()), plan.output()
-        result_ids = [results.apply(index).exprId().id() for index in range(results.size())]
-    except (Py4JError, RecursionError):
+    if not (plan := plan_of(output)):
         return unknown
     flow, decoders = _Flow(), []
-    for node in nodes:
-        made = [tree[0] for tree in _expressions(node.get("output"))]
+    for node in plan.nodes:
+        made = made_by(node)
         if any(each.get("name") in decoded for each in made):
             decoders += made
         else:
@@ -85,11 +74,11 @@ def usage_of(
     if not decoders:  # the transform has cached its input, or has gone through an RDD
         return unknown
     by_model = {fold(name): _use_by_model(column) for column in wanted for name in sources(column)}
-    for name, result_id in zip(output.columns, result_ids, strict=True):
+    for name, result_id in plan.results:
         flow.uses[result_id].add(by_model.get(fold(name), Use.NEUTRAL))
     usage = {name: frozenset[Use]() for name in names.values()}
     for attribute in (each for each in decoders if each["name"] in names):
-        usage[names[attribute["name"]]] |= flow.all_uses(attribute["exprId"]["id"])
+        usage[names[attribute["name"]]] |= flow.all_uses(id_of(attribute))
     return usage
 
 
@@ -100,10 +89,10 @@ class _Flow:
         self.uses: dict[int, set[Use]] = defaultdict(set)
         self._aliases: dict[int, set[int]] = defaultdict(set)
 
-    def add(self, node: _Node) -> None:
-        for tree in _expressions(list(node.values())):
-            if len(tree) > 1 or _kind(node) != "Project":  # a projection's bare column is only passed on
-                for attribute, parents in _references(tree):
+    def add(self, node: Node) -> None:
+        for tree in expressions(list(node.values())):
+            if len(tree) > 1 or kind(node) != "Project":  # a projection's bare column is only passed on
+                for attribute, parents in references(tree):
                     self._follow(attribute, parents)
 
     def all_uses(self, attribute: int) -> set[Use]:
@@ -111,47 +100,18 @@ class _Flow:
         onward = (self.all_uses(alias) or {Use.OTHER} for alias in self._aliases[attribute] - {attribute})
         return self.uses[attribute].union(*onward)
 
-    def _follow(self, attribute: int, parents: Sequence[_Node]) -> None:
-        parent = next((each for each in reversed(parents) if _kind(each) not in _KEEP_THE_VALUE), None)
-        kind = _kind(parent) if parent else None
-        if parent and kind == "Alias":
-            self._aliases[attribute].add(parent["exprId"]["id"])
-        elif parent and kind == "Cast":
+    def _follow(self, attribute: int, parents: Sequence[Node]) -> None:
+        parent = next((each for each in reversed(parents) if kind(each) not in _KEEP_THE_VALUE), None)
+        step = kind(parent) if parent else None
+        if parent and step == "Alias":
+            self._aliases[attribute].add(id_of(parent))
+        elif parent and step == "Cast":
             self.uses[attribute].add(_CASTS.get(str(parent["dataType"]).partition("(")[0], Use.OTHER))
         else:
-            self.uses[attribute].add(_TESTS.get(str(kind), Use.OTHER))
+            self.uses[attribute].add(_TESTS.get(str(step), Use.OTHER))
 
 
 def _use_by_model(column: Column) -> Use:
     if column.dtype == "string" or column.classes:
         return Use.TEXT
     return Use.FLOAT if "float" in column.dtype else Use.INTEGER
-
-
-def _kind(node: _Node) -> str:
-    return node["class"].rpartition(".")[2]
-
-
-def _expressions(value: Any) -> Iterator[list[_Node]]:
-    """The expression trees in a plan node's fields. Each is a list of its nodes, parents first."""
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "num-children" in value[0]:
-        yield value
-    elif isinstance(value, list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _expressions(each)
-
-
-def _references(tree: Sequence[_Node]) -> Iterator[tuple[int, list[_Node]]]:
-    """The id of each attribute in a tree, with the nodes above it from the root down."""
-    parents: list[_Node] = []
-    awaited: list[int] = []
-    for node in tree:
-        while awaited and not awaited[-1]:
-            parents.pop()
-            awaited.pop()
-        if awaited:
-            awaited[-1] -= 1
-        if _kind(node) == "AttributeReference":
-            yield node["exprId"]["id"], parents[:]
-        parents.append(node)
-        awaited.append(node["num-children"])

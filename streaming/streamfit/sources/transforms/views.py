@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from streamfit.ingest.decoding import raw_name
-from streamfit.ingest.frames import ORIGIN, quoted
+from streamfit.ingest.frames import quoted
 from streamfit.ingest.kafka import MESSAGE_COLUMNS
+from streamfit.protocol.splits import ORIGIN
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import parents_of
 
