@@ -18,7 +18,7 @@ from benchmarks.measuring import CORES
 from streamfit.config.settings import ModelSettings
 from streamfit.protocol.schedule import Schedule
 from streamfit.protocol.schema import to_fields
-from streamfit.worker.rows import RowQueue
+from streamfit.worker.rows import RowQueue, steps_per_run
 from streamfit_connectors.records.contract import Column
 
 STEPS_A_CALL = 32
@@ -47,9 +47,9 @@ def our_loop(build: Callable[[], Any], columns: dict[str, np.ndarray], label: st
 
     def train() -> None:
         (schedule := Schedule(0, 1, batch_size)).add(count, 0)
-        step_plan = schedule.take(count, final=True)
         learner.begin(xla)
-        learner.run(rows.take(count), step_plan, 0)
+        while len(step_plan := schedule.take(steps_per_run(signature.columns, 1, batch_size), final=True)):
+            learner.run(rows.take(int(step_plan[:, 1].sum())), step_plan, schedule.steps_done - len(step_plan))
         if (trained := learner.finish().trained) != count:
             raise RuntimeError(f"{trained} of {count} rows were trained")
 

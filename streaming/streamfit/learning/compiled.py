@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
@@ -19,10 +20,12 @@ from streamfit.learning.objective import Share
 from streamfit.learning.packing import Columns
 from streamfit.learning.preprocessing import NotCompilableError, Preprocessing
 from streamfit.learning.steps import Steps
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES = 16 << 20
 _MOST_STEPS = 128
+_ALIGNMENT = 64
 _MISSING_KERNEL = re.compile(r"on XLA_\w+: (\w+)")
 
 
@@ -56,16 +59,22 @@ class CompiledSteps:
         except Exception as error:  # a user's layer may fail in any way, and the plain graph will show a real fault
             raise NotCompilableError(_reason(error)) from error
 
-    def chunk(self, columns: Columns) -> list[Tensor]:
-        """Preprocesses at most `capacity` rows, and pads them to that many."""
-        spare = self.capacity - tf.shape(columns[0])[0]
-        return [tf.pad(each, [[0, spare], *[[0, 0]] * (each.shape.rank - 1)]) for each in self.preprocessing(columns)]
+    def chunk(self, rows: Rows) -> list[Tensor]:
+        """Preprocesses at most `capacity` rows, into memory that the next chunk takes over."""
+        for buffer, values in zip(self._buffers, self.preprocessing.of_arrays(rows), strict=True):
+            buffer[: len(values)] = values
+        return self._lent()
+
+    def _lent(self) -> list[Tensor]:
+        """TensorFlow would copy an array, cast it and pad it in three passes over all of the chunk."""
+        return [tf.experimental.dlpack.from_dlpack(each.__dlpack__()) for each in self._buffers]
 
     def _compile_local(self) -> None:
         self.many_steps = {size: self._many_steps(size) for size in self.sizes}
         """Each takes a chunk, its first row and a number of steps. It returns how many it made, and their losses."""
+        self._buffers = [_aligned_zeros(each) for each in self.specs(self.capacity)]
         for program in self.many_steps.values():
-            program(self._zeros(self.capacity), 0, 0)
+            program(self._lent(), 0, 0)
 
     def _compile_shared(self, shared: AllReduce) -> None:
         contribute, share = partial(self._contribution, shared), Share(tf.TensorSpec([]), tf.TensorSpec([]))
@@ -147,6 +156,12 @@ def _require_fixed_slices(rows: list[Tensor]) -> None:
         is_fed = operation.type != "Shape" and any(each.op in varying for each in operation.inputs)
         if is_fed or operation.type == "ReadVariableOp":
             varying.add(operation)
+
+
+def _aligned_zeros(spec: tf.TensorSpec) -> np.ndarray:
+    size = spec.shape.num_elements() * spec.dtype.size
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(spec.dtype.as_numpy_dtype).reshape(spec.shape)
 
 
 def _rows_of(tensor: Tensor, start: Tensor, count: int) -> Tensor:

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from streamfit.learning import Tensor
 from streamfit.learning.compiled import CompiledSteps
-from streamfit.learning.packing import Columns, to_columns
 from streamfit.protocol.arrays import Rows
 
-Graph = Callable[[Columns, np.ndarray, int], Any]
-"""Takes columns, a step plan (see `Schedule`) and the first step's number.
+Run = Callable[[Rows, np.ndarray, int], np.ndarray]
+"""Takes rows, a step plan (see `Schedule`) and the first step's number.
 
 It gives each step's loss times this node's rows, and those rows: zeros for a step that was dropped.
 """
@@ -23,18 +20,17 @@ _CALL_SECONDS = 0.5
 """Progress shows only between calls, so a slow model gets fewer steps in each."""
 
 
-def in_chunks(
-    graph: Graph, specs: list[tf.TensorSpec], capacity: int, rows: Rows, step_plan: np.ndarray, first: int
-) -> np.ndarray:
-    """Runs the graph on at most `capacity` rows at a time, or on one step if that has more."""
-    losses = []
-    for begin, end in _chunks(step_plan, capacity):
-        plan = step_plan[begin:end].copy()
-        start = int(plan[0, 0])
-        plan[:, 0] -= start
-        columns = to_columns([each[start : start + plan[:, 1].sum()] for each in rows], specs)
-        losses.append(np.asarray(graph(columns, plan, first + begin)))
-    return np.concatenate(losses)
+def in_chunks(run: Run, capacity: int, rows: Rows, step_plan: np.ndarray, first: int) -> np.ndarray:
+    """Runs at most `capacity` rows at a time, or one step if that has more."""
+    chunks = _chunks(step_plan, capacity)
+    return np.concatenate([run(*_only(rows, step_plan[begin:end]), first + begin) for begin, end in chunks])
+
+
+def _only(rows: Rows, step_plan: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """The rows of these steps, and their plan for those."""
+    plan, start = step_plan.copy(), int(step_plan[0, 0])
+    plan[:, 0] -= start
+    return [each[start : start + plan[:, 1].sum()] for each in rows], plan
 
 
 def _chunks(step_plan: np.ndarray, capacity: int) -> Iterator[tuple[int, int]]:
@@ -46,41 +42,35 @@ def _chunks(step_plan: np.ndarray, capacity: int) -> Iterator[tuple[int, int]]:
 
 
 class FastLoop:
-    """A `Graph` for one chunk. Steps in a row that have a compiled size go into one XLA call, up to an averaging.
+    """A `Run` for one chunk. Steps in a row that have a compiled size go into one XLA call, up to an averaging.
 
     Which way a step goes depends on that step alone, so the bits do not depend on where calls begin and end.
-    `count` is traced, and follows each call. It gets the rows and the steps that were made, and the last one's number.
+    `count` follows each call. It gets the rows and the steps that were made, and the last one's number.
     """
 
     def __init__(
-        self,
-        compiled: CompiledSteps,
-        plain: Graph,
-        count: Callable[[Tensor], None],
-        specs: list[tf.TensorSpec],
-        average_every: int | None,
+        self, compiled: CompiledSteps, plain: Run, count: Callable[[int, int, int], None], average_every: int | None
     ) -> None:
-        self._plain, self._average_every = plain, average_every
+        self._plain, self._count, self._average_every = plain, count, average_every
         self._most_steps = 1
-        self._chunk = tf.function(compiled.chunk, autograph=False).get_concrete_function(specs)
+        self._chunk = compiled.chunk
         self._calls = {size: program.get_concrete_function() for size, program in compiled.many_steps.items()}
-        self._count = tf.function(count, autograph=False).get_concrete_function(tf.TensorSpec([3], tf.int64))
 
-    def __call__(self, columns: Columns, step_plan: np.ndarray, first: int) -> np.ndarray:
+    def __call__(self, rows: Rows, step_plan: np.ndarray, first: int) -> np.ndarray:
         sizes, losses, chunk, index = step_plan[:, 1].tolist(), [], None, 0
         while index < len(sizes):
             wanted, done = self._stretch(sizes, index, first), 0
             if wanted:
-                chunk = chunk or self._chunk(columns)
+                chunk = chunk or self._chunk(rows)
                 started = time.monotonic()
                 made, found = self._calls[sizes[index]](chunk, tf.constant(step_plan[index, 0]), tf.constant(wanted))
                 done = int(made)
                 self._most_steps = max(int(_CALL_SECONDS * done / max(time.monotonic() - started, 1e-6)), 1)
                 losses.append(found.numpy()[:done])
-                self._count(tf.constant(np.array([done * sizes[index], done, first + index + done - 1], np.int64)))
+                self._count(done * sizes[index], done, first + index + done - 1)
                 index += done
             if done < wanted or not wanted:
-                losses.append(self._plain(columns, step_plan[index : index + 1], first + index).numpy())
+                losses.append(self._plain(*_only(rows, step_plan[index : index + 1]), first + index))
                 index += 1
         return np.concatenate(losses)
 

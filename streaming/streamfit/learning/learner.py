@@ -60,7 +60,7 @@ class Learner:
 
     @property
     def progress(self) -> int:
-        return int(self._loop.progress.numpy())
+        return self._loop.progress
 
     @property
     def traces(self) -> int:

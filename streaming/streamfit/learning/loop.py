@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -16,19 +15,16 @@ from streamfit.learning.allreduce import AllReduce, Contribution
 from streamfit.learning.averaging import Averaging
 from streamfit.learning.collectives import Group
 from streamfit.learning.compiled import CompiledSteps, loss_totals
-from streamfit.learning.fast_loop import FastLoop, Graph, in_chunks
+from streamfit.learning.fast_loop import FastLoop, Run, in_chunks
 from streamfit.learning.guard import all_finite, either
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Share
-from streamfit.learning.packing import Columns, blank_rows, column_specs
+from streamfit.learning.packing import Columns, blank_rows, column_specs, to_columns
 from streamfit.learning.preprocessing import NotCompilableError
 from streamfit.learning.steps import Steps
 from streamfit.learning.tables import SparseEmbedding
-from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
-Run = Callable[[Rows, np.ndarray, int], np.ndarray]
-"""A `Graph` for a node's own arrays."""
 Cut = Callable[[Columns], Columns]
 """Picks one step's rows."""
 _SEED_STRIDE = 1_000_003
@@ -63,14 +59,19 @@ class Loop:
         self._averaging = Averaging(group, self._steps.dtype, *drifting)
         self.anchor = self._averaging.anchor
         with tf.device("CPU:0"):
-            self.progress = tf.Variable(0, dtype=tf.int64)
-            """Counts every step since the node started. Another thread may read it during a run."""
+            self._plain_steps = tf.Variable(0, dtype=tf.int64)
             self._tally = tf.Variable([0, 0, 0], dtype=tf.int64)  # rows learned, rows dropped, steps dropped
             self._averaged_at = tf.Variable(0, dtype=tf.int64)
+        self._compiled_steps = 0
         self.begin = tf.function(self._begin, autograph=False)
         self.finish = tf.function(self._finish, autograph=False)
         self.reset_scores = tf.function(self._reset_scores, autograph=False)
         self.summed_scores = tf.function(self._summed_scores, autograph=False)
+
+    @property
+    def progress(self) -> int:
+        """Counts every step since the node started. Another thread may read it during a run."""
+        return int(self._plain_steps.numpy()) + self._compiled_steps
 
     @property
     def shares_work(self) -> bool:
@@ -92,15 +93,16 @@ class Loop:
     def trainer(self, xla: bool, check_every_step: bool) -> Run:
         """Gives the plain graph whatever `xla` says, if there is an obstacle or every step is to be checked."""
         if not xla or check_every_step or isinstance(compiled := self._compiled, str):
-            return partial(in_chunks, self.plain_graph(check_every_step), self._specs, sys.maxsize)
-        graph = self._graph("xla", partial(self._train_together, compiled, False)) if self._shared else self._fast_loop
-        return partial(in_chunks, graph, self._specs, compiled.capacity)
+            return self._fed(self.plain_graph(check_every_step))
+        if self._shared:
+            return self._fed(self._graph("xla", partial(self._train_together, compiled, False)))
+        return partial(in_chunks, self._fast_loop, compiled.capacity)
 
     def scorer(self, in_training_mode: bool) -> Run:
         """It learns nothing, and needs no other node."""
         score = self._steps.score_in_training_mode if in_training_mode else self._steps.score_only
         graph = self._graph(("score", in_training_mode), partial(self._each_step, partial(self._alone, score), False))
-        return partial(in_chunks, graph, self._specs, sys.maxsize)
+        return self._fed(graph)
 
     def plain_graph(self, check_every_step: bool) -> Any:
         if self._shared:
@@ -116,17 +118,21 @@ class Loop:
             return str(error)
 
     @cached_property
-    def _fast_loop(self) -> Graph:
-        def count(numbers: Tensor) -> None:
-            rows, steps, last = tf.unstack(numbers)
-            self._tally.assign_add([rows, 0, 0])
-            self.progress.assign_add(steps)
-            if self._averages:
-                either((steps > 0) & self._is_due(last), lambda: self._average(self._tally[0]), lambda: None)
+    def _fast_loop(self) -> Run:
+        average = tf.function(lambda: self._average(self._tally[0]), autograph=False)
+
+        def count(rows: int, steps: int, last: int) -> None:
+            self._tally.assign_add(np.array([rows, 0, 0]), read_value=False)
+            self._compiled_steps += steps
+            if self._averages and steps and self._is_due(last):
+                average()
 
         assert isinstance(self._compiled, CompiledSteps)
         average_every = self._sync_every if self._averages else None
-        return FastLoop(self._compiled, self.plain_graph(False), count, self._specs, average_every)
+        return FastLoop(self._compiled, self._fed(self.plain_graph(False)), count, average_every)
+
+    def _fed(self, graph: Callable[[Columns, np.ndarray, int], Tensor]) -> Run:
+        return lambda rows, step_plan, first: graph(to_columns(rows, self._specs), step_plan, first).numpy()
 
     def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
         if key not in self._graphs:
@@ -179,7 +185,7 @@ class Loop:
             if averages:
                 learned = self._tally[0] + tf.cast(tally[0], tf.int64)
                 either(self._is_due(first + index), lambda: self._average(learned), lambda: None)
-            self.progress.assign_add(1)
+            self._plain_steps.assign_add(1)
             return index + 1, tally, totals.write(index, loss_totals(tracker))
 
         count, before = tf.shape(step_plan)[0], loss_totals(tracker)

@@ -35,7 +35,9 @@ def column_specs(signature: Signature) -> list[tf.TensorSpec]:
 
 def to_tensor(values: np.ndarray | Texts, dtype: tf.DType) -> Tensor:
     if isinstance(values, Texts):
-        flat = tf.raw_ops.Substr(input=values.data, pos=values.starts.ravel(), len=values.lengths.ravel())
+        # An operation would convert arrays itself, but element by element.
+        data, starts, lengths = map(tf.convert_to_tensor, (values.data, values.starts.ravel(), values.lengths.ravel()))
+        flat = tf.raw_ops.Substr(input=data, pos=starts, len=lengths)
         return flat if values.starts.ndim == 1 else tf.reshape(flat, values.starts.shape)
     tensor = tf.convert_to_tensor(values, tf.string if dtype == tf.string else None)
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)

@@ -9,10 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
-from streamfit.learning.packing import Columns, column_specs
+from streamfit.learning.packing import Columns, column_specs, to_tensor
+from streamfit.protocol.arrays import Rows, Texts
 from streamfit.protocol.schema import Signature
 
 _LAYERS = (
@@ -47,15 +49,26 @@ class Preprocessing:
         """Each use of such a layer, with its result in the recording."""
         if self._layers:
             trace = tf.compat.v1.wrap_function(lambda *columns: self._record(step, columns), self._columns)
-            self._graph = trace.prune(trace.graph.inputs[: len(self._columns)], [each for _, each in self._calls])
+            inputs, outputs = trace.graph.inputs[: len(self._columns)], [each for _, each in self._calls]
+            offered = trace.prune(inputs, outputs).graph.inputs[: len(inputs)]
+            self._read = [index for index, each in enumerate(offered) if each.consumers()]
+            self._graph = trace.prune([inputs[index] for index in self._read], outputs)
         results = [tf.TensorSpec.from_tensor(each) for _, each in self._calls]
         self.specs = [*(each for each in self._columns if each.dtype != tf.string), *results]
 
     def __call__(self, columns: Columns) -> list[Tensor]:
         """Returns the rows as numbers alone, as `specs` describes them."""
         numbers = [each for each in columns if each.dtype != tf.string]
-        tensors = [*numbers, *(self._graph(*columns) if self._calls else ())]
+        tensors = [*numbers, *(self._graph(*(columns[index] for index in self._read)) if self._calls else ())]
         return [tf.ensure_shape(each, spec.shape) for each, spec in zip(tensors, self.specs, strict=True)]
+
+    def of_arrays(self, rows: Rows) -> list[np.ndarray]:
+        """The same for a node's own arrays, whose numbers keep their types."""
+        numbers = [each for each in rows if not isinstance(each, Texts)]
+        if not self._calls:
+            return numbers
+        results = self._graph(*(to_tensor(rows[index], self._columns[index].dtype) for index in self._read))
+        return [*numbers, *map(np.asarray, results)]
 
     @contextmanager
     def played_back(self, prepared: Sequence[Tensor]) -> Iterator[Columns]:

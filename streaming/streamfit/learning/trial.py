@@ -12,15 +12,17 @@ import numpy as np
 
 from streamfit.config.settings import ModelSettings
 from streamfit.learning import keras_compat
+from streamfit.learning.fast_loop import Run
 from streamfit.learning.guard import SavedValues
-from streamfit.learning.loop import Loop, Run
+from streamfit.learning.loop import Loop
 from streamfit.learning.tables import SparseEmbedding
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.training import LoopChoice
 
-_TRIAL_SECONDS = 0.15
-_TRIAL_ROUNDS = 5
-_MOST_STEPS = 32
+_CALL_SECONDS = 0.05
+"""A timed call is at least this long, if it can be. In a short one, the call's cost would hide the steps'."""
+_TRIAL_ROUNDS = 4
+_MOST_STEPS = 64
 _MOST_ROWS = 8192
 _XLA_MUST_GAIN = 1.1
 _MOST_STATE_BYTES = 256 << 20
@@ -74,5 +76,7 @@ def _step_timer(run: Run, sample: Rows, size: int) -> Callable[[], float]:
         return (time.perf_counter() - started) / steps
 
     seconds_a_step(1)  # traces
-    most = min(_MOST_STEPS, -(-_MOST_ROWS // size))
-    return partial(seconds_a_step, int(np.clip(_TRIAL_SECONDS / _TRIAL_ROUNDS / seconds_a_step(min(most, 2)), 1, most)))
+    steps = 1
+    while steps < _MOST_STEPS and steps * size < _MOST_ROWS and steps * seconds_a_step(steps) < _CALL_SECONDS:
+        steps *= 4
+    return partial(seconds_a_step, steps)

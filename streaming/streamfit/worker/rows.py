@@ -12,6 +12,9 @@ from streamfit.protocol.arrays import Rows, Texts
 from streamfit_connectors.records.arrays import is_list
 from streamfit_connectors.records.contract import Column
 
+_RUN_BYTES = 16 << 20
+_STRING_BYTES = 64
+
 
 class RowQueue:
     """A node's rows in training order. Batches are read only when wanted, so that spilled ones stay on disk."""
@@ -52,6 +55,12 @@ class RowQueue:
             if self._rest is None:
                 self._splits.popleft()
         return self._rest
+
+
+def steps_per_run(columns: Sequence[Column], workers: int, batch_size: int) -> int:
+    """The most steps whose rows a node takes from its queue at once."""
+    row = sum(each.size * (_STRING_BYTES if each.dtype == "string" else 4) for each in columns)
+    return max(_RUN_BYTES * workers // (row * batch_size), 1)
 
 
 def as_array(values: pa.Array, column: Column) -> np.ndarray:

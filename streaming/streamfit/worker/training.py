@@ -23,14 +23,11 @@ from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import LoopChoice, TrainingReport
 from streamfit.store.manifest import ModelRecord
 from streamfit.worker.row_buffer import RowBuffer
-from streamfit.worker.rows import RowQueue
+from streamfit.worker.rows import RowQueue, steps_per_run
 from streamfit.worker.snapshots import ReceivedFiles, Snapshots
 
 if TYPE_CHECKING:
     from streamfit.worker.server import Runner
-
-_RUN_BYTES = 16 << 20
-_STRING_BYTES = 64
 
 
 class Start(Command[None], deadline=Timeout.START):
@@ -165,7 +162,7 @@ class Training(ABC):
         for split in command.splits:
             self._schedule.add(split.rows, split.rotation)
             self._rows.add(self._buffer.rows(split.key, split.task_attempt))
-        most = self._steps_per_run()
+        most = steps_per_run(self._columns, len(self.job.addresses), self.job.settings.model.batch_size)
         while len(step_plan := self._schedule.take(most, command.final)):
             first = self._schedule.steps_done - len(step_plan)
             self.learner.run(self._rows.take(int(step_plan[:, 1].sum())), step_plan, first)
@@ -177,7 +174,3 @@ class Training(ABC):
     def _rewind(self) -> None:
         self._schedule = Schedule(self.job.rank, len(self.job.addresses), self.job.settings.model.batch_size)
         self._rows = RowQueue(self._columns)
-
-    def _steps_per_run(self) -> int:
-        row = sum(each.size * (_STRING_BYTES if each.dtype == "string" else 4) for each in self._columns)
-        return max(_RUN_BYTES * len(self.job.addresses) // (row * self.job.settings.model.batch_size), 1)
