@@ -27,15 +27,18 @@ def heavy() -> Any:
 
 def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     tables = []
-    for title, build, rows, sync_every, aim in (
-        ("A heavy CNN, `sync_every = 16`", heavy, 4096, 16, 1.7),
-        ("The dense network, an all-reduce at each step", models.fashion, 30_000, 1, 0.7),
+    for title, build, rows, sync_every, loop, aim in (
+        ("A heavy CNN, `sync_every = 16`", heavy, 4096, 16, {}, 1.7),
+        ("The dense network, an all-reduce at each step", models.fashion, 30_000, 1, {}, 0.7),
+        ("The same with `xla = false`", models.fashion, 30_000, 1, {"xla": False}, 0.7),
     ):
-        file, sides = write_images(folder / f"for {rows}.parquet", rows), {}
-        settings = {"label": "label", "batch_size": 128, "threads": 1, "sync_every": sync_every, "xla": False}
+        file, sides = write_images(folder / f"{len(tables)}.parquet", rows), {}
+        settings = {"label": "label", "batch_size": 128, "threads": 1, "sync_every": sync_every} | loop
         with ExitStack() as stack:
             for name, workers in (("2 workers", 2), ("1 worker", 1)):
-                job = with_streamfit(spark, folder / f"{name} {rows}", build, SOURCE, workers=workers, **settings)
+                job = with_streamfit(
+                    spark, folder / f"{name} {len(tables)}", build, SOURCE, workers=workers, **settings
+                )
                 sides[name] = partial(stack.enter_context(job), [file])
             seconds = time_in_turn(sides, rounds)
         tables.append(compare(title, rows, seconds, {"1 worker": aim}))

@@ -14,14 +14,15 @@ BATCHES = 10
 WARM_UP_BATCHES = 300
 
 
-def write_rows(folder: Path) -> Path:
-    (file := folder / "rows.csv").write_text("".join(fashion.csv_lines(*(each[:64] for each in fashion.load("t10k")))))
+def write_rows(folder: Path, count: int = 64) -> Path:
+    lines = fashion.csv_lines(*(each[:count] for each in fashion.load("t10k")))
+    (file := folder / "rows.csv").write_text("".join(lines))
     return file
 
 
 def warm_up(spark: SparkSession, folder: Path) -> None:
     """A new JVM spends half a second of each micro-batch compiling Spark, which a service soon leaves behind."""
-    file = write_rows(folder)
+    file = write_rows(folder, 1000)  # too large for the driver to read without Spark
     with csv_job(spark, folder) as feed:
         for _ in range(WARM_UP_BATCHES // BATCHES):
             feed([file] * BATCHES)

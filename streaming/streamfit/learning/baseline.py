@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.objective import is_summed
-from streamfit.learning.packing import blank_rows, column_specs, label_data, model_data, to_tensor
+from streamfit.learning.packing import blank_rows, column_specs, label_data, model_data, to_columns
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
@@ -68,7 +68,7 @@ class Baseline:
         assert self._outputs
         stride = math.ceil(rows * max(each.size for each in self._outputs) / _MOST_VALUES)
         sample = [
-            to_tensor(each[::stride], self._specs[index].dtype) if index in self._needed else None
+            to_columns([each[::stride]], [self._specs[index]])[0] if index in self._needed else None
             for index, each in enumerate(columns)
         ]
         labels, weight = label_data(self._signature, sample)

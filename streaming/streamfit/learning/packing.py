@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import keras
@@ -33,18 +35,41 @@ def column_specs(signature: Signature) -> list[tf.TensorSpec]:
     return [*values, *(tf.TensorSpec([None], tf.int32) for _ in signature.ragged)]
 
 
-def to_tensor(values: np.ndarray | Texts, dtype: tf.DType) -> Tensor:
-    if isinstance(values, Texts):
-        # An operation would convert arrays itself, but element by element.
-        data, starts, lengths = map(tf.convert_to_tensor, (values.data, values.starts.ravel(), values.lengths.ravel()))
-        flat = tf.raw_ops.Substr(input=data, pos=starts, len=lengths)
-        return flat if values.starts.ndim == 1 else tf.reshape(flat, values.starts.shape)
+def to_columns(rows: Rows, specs: Sequence[tf.TensorSpec]) -> list[Tensor]:
+    texts = iter(_strings([each for each in rows if isinstance(each, Texts)]))
+    return [
+        next(texts) if isinstance(values, Texts) else _converted(values, spec.dtype)
+        for values, spec in zip(rows, specs, strict=True)
+    ]
+
+
+def _converted(values: np.ndarray, dtype: tf.DType) -> Tensor:
     tensor = tf.convert_to_tensor(values, tf.string if dtype == tf.string else None)
     return tensor if tensor.dtype == dtype else tf.cast(tensor, dtype)
 
 
-def to_columns(rows: Rows, specs: Sequence[tf.TensorSpec]) -> list[Tensor]:
-    return [to_tensor(values, spec.dtype) for values, spec in zip(rows, specs, strict=True)]
+def _strings(columns: Sequence[Texts]) -> list[Tensor]:
+    """All go through one call, as a call for each would cost more than its strings."""
+    if not columns:
+        return []
+    columns = [each.trimmed() for each in columns]
+    offsets = np.cumsum([0, *(len(each.data) for each in columns[:-1])])
+    starts = np.concatenate([each.starts.ravel() + offset for each, offset in zip(columns, offsets, strict=True)])
+    lengths = np.concatenate([each.lengths.ravel() for each in columns], dtype=np.int64)
+    cut = _cutting_graph(tuple(each.starts.shape[1:] for each in columns))
+    return cut(*map(tf.convert_to_tensor, (b"".join(each.data for each in columns), starts, lengths)))
+
+
+@cache
+def _cutting_graph(shapes: tuple[tuple[int, ...], ...]) -> Any:
+    def cut(data: Tensor, starts: Tensor, lengths: Tensor) -> list[Tensor]:
+        widths = [math.prod(shape) for shape in shapes]
+        sizes = tf.size(starts) // sum(widths) * tf.constant(widths)
+        pieces = zip(tf.split(starts, sizes), tf.split(lengths, sizes), shapes, strict=True)
+        return [tf.reshape(tf.strings.substr(data, *places), [-1, *shape]) for *places, shape in pieces]
+
+    numbers = tf.TensorSpec([None], tf.int64)
+    return tf.function(cut, autograph=False).get_concrete_function(tf.TensorSpec([], tf.string), numbers, numbers)
 
 
 def blank_rows(signature: Signature, count: int) -> Columns:

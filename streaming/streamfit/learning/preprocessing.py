@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
-from streamfit.learning.packing import Columns, column_specs, to_tensor
+from streamfit.learning.packing import Columns, column_specs, to_columns
 from streamfit.protocol.arrays import Rows, Texts
 from streamfit.protocol.schema import Signature
 
@@ -52,7 +52,10 @@ class Preprocessing:
             inputs, outputs = trace.graph.inputs[: len(self._columns)], [each for _, each in self._calls]
             offered = trace.prune(inputs, outputs).graph.inputs[: len(inputs)]
             self._read = [index for index, each in enumerate(offered) if each.consumers()]
-            self._graph = trace.prune([inputs[index] for index in self._read], outputs)
+            pruned = trace.prune([inputs[index] for index in self._read], outputs)
+            # Called directly, it would first print its arguments into an error that it then discards.
+            wrapped = tf.function(lambda *columns: pruned(*columns), autograph=False)
+            self._graph = wrapped.get_concrete_function(*(self._columns[index] for index in self._read))
         results = [tf.TensorSpec.from_tensor(each) for _, each in self._calls]
         self.specs = [*(each for each in self._columns if each.dtype != tf.string), *results]
 
@@ -67,8 +70,8 @@ class Preprocessing:
         numbers = [each for each in rows if not isinstance(each, Texts)]
         if not self._calls:
             return numbers
-        results = self._graph(*(to_tensor(rows[index], self._columns[index].dtype) for index in self._read))
-        return [*numbers, *map(np.asarray, results)]
+        read = to_columns([rows[index] for index in self._read], [self._columns[index] for index in self._read])
+        return [*numbers, *map(np.asarray, self._graph(*read))]
 
     @contextmanager
     def played_back(self, prepared: Sequence[Tensor]) -> Iterator[Columns]:
@@ -94,7 +97,7 @@ class Preprocessing:
 
         def record(layer: keras.Layer, call: Callable[[], Tensor], inputs: Any) -> Tensor:
             open_calls.append(layer)
-            result = call()
+            result = _piecewise(layer, inputs) if _is_for_each_of_joined(layer, inputs) else call()
             open_calls.pop()
             if not open_calls:  # one such layer may use another
                 _require_fixed_shape(layer, result, columns[0].graph)
@@ -110,6 +113,20 @@ class Preprocessing:
 def _is_ahead(layer: keras.Layer) -> bool:
     """A subclass with a `call` of its own might do anything."""
     return any(type(layer).call is kind.call for kind in _LAYERS if isinstance(layer, kind))
+
+
+def _is_for_each_of_joined(layer: keras.Layer, inputs: Any) -> bool:
+    """Whether the layer gives a number for each string of a concatenation."""
+    is_joined = tf.is_symbolic_tensor(inputs) and inputs.op.type == "ConcatV2" and inputs.dtype == tf.string
+    return (
+        is_joined and isinstance(layer, keras.layers.Hashing | keras.layers.StringLookup) and layer.output_mode == "int"
+    )
+
+
+def _piecewise(layer: keras.Layer, joined: Tensor) -> Tensor:
+    """Joins the numbers instead. Joining the strings would take longer than hashing them."""
+    *pieces, axis = joined.op.inputs
+    return tf.concat([type(layer).call(layer, each) for each in pieces], axis)
 
 
 def _require_fixed_shape(layer: keras.Layer, result: Any, graph: tf.Graph) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 class Texts:
     """An array of strings, as places in one buffer. A Python object for each would cost more than learning from it."""
 
-    data: bytes
+    data: memoryview
     starts: np.ndarray
     lengths: np.ndarray
 
@@ -22,6 +22,11 @@ class Texts:
 
     def __getitem__(self, rows: slice | np.ndarray) -> Texts:
         return Texts(self.data, self.starts[rows], self.lengths[rows])
+
+    def trimmed(self) -> Texts:
+        """Without the bytes before its first string and after its last."""
+        first, past = self.starts.min(initial=len(self.data)), (self.starts + self.lengths).max(initial=0)
+        return Texts(self.data[first:past], self.starts - first, self.lengths)
 
 
 Rows: TypeAlias = Sequence[np.ndarray | Texts]

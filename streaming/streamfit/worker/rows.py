@@ -95,7 +95,7 @@ def _texts(pieces: Sequence[pa.Array], column: Column) -> Texts:
     flat = [(each.flatten() if is_list(each.type) else each).cast(pa.large_binary()) for each in pieces]
     _, offsets, data = (joined := pa.concat_arrays([pa.array([], pa.large_binary()), *flat])).buffers()
     edges, shape = np.frombuffer(offsets, np.int64, len(joined) + 1), (-1, *column.shape)
-    return Texts(data.to_pybytes(), edges[:-1].reshape(shape), np.diff(edges).reshape(shape))
+    return Texts(memoryview(data), edges[:-1].reshape(shape), np.diff(edges).reshape(shape))
 
 
 def _dtype(column: Column) -> np.dtype:
