@@ -151,7 +151,7 @@ class Learner:
             return choice
         loop = self._loop
         if loop.shares_work:
-            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, self._tables)
+            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, self._tables, loop.shares_steps)
         return choose_timed(loop, sample, state, self._tables)
 
     def _mark_saved(self, has_saved_keys: bool) -> None:

@@ -41,12 +41,15 @@ class Loop:
         batch_size: int,
         sync_every: int,
         tables: Sequence[SparseEmbedding],
+        shares_steps: bool = False,
     ) -> None:
+        """With `shares_steps`, a node alone makes its steps as it would among others."""
         self._model = model
         self._signature = signature
         self._group = group
         self._sync_every = sync_every
         self._averages = group.size > 1 and sync_every > 1
+        self.shares_steps = shares_steps or (self.shares_work and not self._averages)
         self.usual_rows = -(-batch_size // group.size)
         self._sizes = sorted({max(batch_size // group.size, 1), self.usual_rows})
         self._specs = column_specs(signature)
@@ -76,10 +79,6 @@ class Loop:
     @property
     def shares_work(self) -> bool:
         return self._group.size > 1
-
-    @property
-    def shares_steps(self) -> bool:
-        return self.shares_work and not self._averages
 
     @property
     def traces(self) -> int:
