@@ -22,7 +22,7 @@ def test_only_the_attempt_that_reported_first_counts_whether_or_not_rows_spill(t
     buffer = RowBuffer(tmp_path)
     buffer.open("now", memory)
     buffer.put_rows(PutRows("now", [(0,)], 7), [numbers(1)])
-    buffer.put_rows(PutRows("now", [(0,)] * 2, 8), [numbers(1, 2), numbers(3)])
+    buffer.put_rows(PutRows("now", [(0,), (1,), (0,)], 8, [2, 1, 1]), [numbers(1, 2, 9, 3)])
     buffer.report(ReportSplits("now", [SplitReport((0,), attempt=8)]))
     buffer.put_rows(PutRows("now", [(0,)], 7), [numbers(2, 3)])
     buffer.report(ReportSplits("now", [SplitReport((0,), attempt=7)]))

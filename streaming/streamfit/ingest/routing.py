@@ -22,6 +22,8 @@ from streamfit_connectors.records.contract import Column
 
 _GATHER_SECONDS = 0.02
 """The least time between two of a task's calls of one kind. A call costs more than a tiny split does."""
+_MOST_APART = 4
+"""More batches than this in one call are tiny, and cheaper to send joined."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,9 @@ class RowSender:
         for client, shares in zip(self._clients, self._shares, strict=True):
             for schema, alike in itertools.groupby(shares, lambda share: share[1].schema):
                 keys, batches = zip(*alike, strict=True)
-                client.put(PutRows(self._attempt_id, keys, self._task_attempt), schema, batches)
+                lengths = [len(each) for each in batches] if len(batches) > _MOST_APART else []
+                pieces = pa.Table.from_batches(batches).combine_chunks().to_batches() if lengths else batches
+                client.put(PutRows(self._attempt_id, keys, self._task_attempt, lengths), schema, pieces)
             shares.clear()
         reports, self._reports = self._reports, []
         if reports and self._clients:

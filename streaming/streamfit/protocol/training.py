@@ -65,6 +65,8 @@ class PutRows(Request[None], deadline=Timeout.STALL):
     attempt_id: str
     keys: Sequence[Key]
     task_attempt: int
+    lengths: Sequence[int] = ()
+    """If given, the batches come joined into one, and had this many rows each."""
 
 
 class ReportSplits(Request[None], deadline=Timeout.STALL):

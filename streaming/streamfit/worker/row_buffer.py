@@ -8,7 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -58,6 +58,9 @@ class RowBuffer:
 
     def put_rows(self, request: PutRows, batches: list[pa.RecordBatch]) -> None:
         """A failure to spill is raised by `rows`, from where it reaches the driver without a Spark task's traceback."""
+        if request.lengths:
+            (joined,) = batches
+            batches = [joined[first:past] for first, past in pairwise(accumulate(request.lengths, initial=0))]
         with self._changed:
             self._require(request.attempt_id)
             self._arrivals += 1

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..arrays import flags
+from ..arrays import bytes_of, flags
 from ..contract import Column
 from .numerals import Notation, Reading, respell
 
@@ -55,6 +55,15 @@ def widest(dtype: str) -> str:
     return "int64" if "int" in dtype else "float64" if "float" in dtype else dtype
 
 
+def _suspects(texts: pa.Array) -> pa.Array:
+    """The few values that `_LOSES_DIGITS` might match. Trying it on all would take longer than reading them."""
+    data, offsets = bytes_of(texts)
+    lengths = np.diff(offsets)
+    chosen, starts = lengths >= 16, offsets[:-1][lengths > 1]
+    chosen[lengths > 1] |= (data[starts] == ord("0")) & (data[starts + 1] >= ord("0"))
+    return texts.filter(chosen)
+
+
 def other_types(column: Column, values: pa.Array, refused: np.ndarray, notation: Notation) -> list[Column]:
     """The loose column again with each type that would hold some of `values` where its own refuses or alters them."""
     kinds: set[str | None] = set()
@@ -63,7 +72,9 @@ def other_types(column: Column, values: pa.Array, refused: np.ndarray, notation:
         for text in texts.filter(refused).unique()[:_VALUES_JUDGED].drop_null().to_pylist():
             kind = text_kind(text.decode(errors="replace"), notation)
             kinds.add("string" if kind == CODE else kind)
-        if (pattern := _LOSES_DIGITS.get(column.dtype)) and flags(pc.match_substring_regex(texts, pattern)).any():
+        if (pattern := _LOSES_DIGITS.get(column.dtype)) and flags(
+            pc.match_substring_regex(_suspects(texts), pattern)
+        ).any():
             kinds.add(CODE)
     elif refused.any() or (column.dtype == "date" and pa.types.is_timestamp(values.type)):
         kinds.add(widest(arrow_kind(values.type) or column.dtype))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import BinaryIO
 
 import numpy as np
@@ -25,6 +26,9 @@ from .quoting import CONTEXT, is_blank, join_lines
 from .rows import HUGE_BYTES, RowReader
 
 _SAMPLE_FIELDS = 200_000
+_TINY_BYTES = 32 << 10
+_shared_reader = lru_cache(maxsize=8)(RowReader)
+"""For tiny files, which take less time to read than a reader takes to find its way."""
 _NAME_THE_FIELDS = 'set `columns` to name the fields, such as ["label", "pixels[784]"]'
 
 
@@ -91,7 +95,8 @@ class CsvFormat(BaseFormat):
                 lacking += f"; the header is not valid text, so {SET_ENCODING}"
             yield from _refuse(text, span, layout, columns, Cause.MISSING_COLUMN, lacking)
             return
-        reader, limit, line = RowReader(layout, columns), self._options.max_record_bytes, 0
+        reader = (_shared_reader if len(text.head) < _TINY_BYTES else RowReader)(layout, tuple(columns))
+        limit, line = self._options.max_record_bytes, 0
         for run in text.runs(span, CONTEXT, RUN_BLOCKS):
             records, rows, consumed = _records(run, layout)
             faults = Faults(line + rows, lambda row, records=records: records[row].as_py())  # type: ignore[misc]
