@@ -1,5 +1,6 @@
 """Fashion-MNIST as bytes in Parquet, beside the limit, for the dense network and for a small CNN."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,8 +41,10 @@ def run(spark: SparkSession, folder: Path, rounds: int) -> Result:
     file, tables, batches = write_images(folder / "rows.parquet", MICRO_BATCH), [], {}
     for title, build, aim in (("Parquet images", models.fashion, 0.5), ("A small CNN on them", cnn, 0.85)):
         name, bare = limit(build, images, MINIBATCH)
-        with with_streamfit(spark, folder / title, build, SOURCE, label="label", batch_size=MINIBATCH) as ours:
-            seconds = time_in_turn({"streamfit": lambda: ours([file]), name: bare}, rounds)
+        job = partial(with_streamfit, build=build, source=SOURCE, label="label", batch_size=MINIBATCH)
+        with job(spark, folder / title) as ours, job(spark, folder / f"{title}, plain", xla=False) as plain:
+            sides = {"streamfit": partial(ours, [file]), name: bare, "With `xla = false`": partial(plain, [file])}
+            seconds = time_in_turn(sides, rounds)
         tables.append(compare(title, MICRO_BATCH, seconds, {name: aim}))
         batches[title] = ours.batches[1:]
     return Result([*tables, phases(batches)])
