@@ -5,6 +5,7 @@ import random
 import pyarrow as pa
 import pytest
 
+from streamfit.protocol.errors import SourceError
 from streamfit.protocol.schedule import Schedule, first_row_of
 from streamfit.protocol.splits import SplitReport
 from streamfit.protocol.training import AwaitSplits, PutRows, ReportSplits
@@ -80,3 +81,15 @@ def test_the_nodes_steps_add_up_to_the_same_minibatches_for_any_number_of_worker
             minibatch += [mine.pop(0) for _ in range(count)]
 
     assert list(map(sorted, minibatches)) == [list(range(at, min(at + size, total))) for at in range(0, total, size)]
+
+
+def test_a_retry_that_reads_more_than_the_first_report_fails_the_attempt(tmp_path):
+    buffer = RowBuffer(tmp_path)
+    buffer.open("now", 0)
+    buffer.report(ReportSplits("now", [SplitReport((0,), 1, consumed=5), SplitReport((0,), 2, consumed=3)]))
+    assert [each.attempt for each in buffer.await_splits(AwaitSplits("now", 0, 0)).splits] == [1]
+
+    buffer.report(ReportSplits("now", [SplitReport((0,), 3, consumed=6)]))
+
+    with pytest.raises(SourceError, match="in the middle of a split"):
+        buffer.await_splits(AwaitSplits("now", 1, 0))

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from streamfit.cluster.transport import Handlers
 from streamfit.protocol.disks import SPILL
-from streamfit.protocol.errors import StorageError
+from streamfit.protocol.errors import SourceError, StorageError
 from streamfit.protocol.splits import Key, SplitReport
 from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReportSplits
 
@@ -53,7 +53,7 @@ class RowBuffer:
             self._pieces: dict[tuple[Key, int], list[Piece]] = defaultdict(list)
             self._splits: dict[Key, SplitReport] = {}
             self._arrivals = 0
-            self._closed = False
+            self._closed = self._is_cut_short = False
             self._changed.notify_all()
 
     def put_rows(self, request: PutRows, batches: list[pa.RecordBatch]) -> None:
@@ -74,7 +74,9 @@ class RowBuffer:
         with self._changed:
             self._require(request.attempt_id)
             for split in request.splits:
-                self._splits.setdefault(split.key, split)
+                first = self._splits.setdefault(split.key, split)
+                # To a task whose input fails, that looks like its end.
+                self._is_cut_short |= split.consumed > first.consumed
             self._arrivals += 1
             self._changed.notify_all()
 
@@ -85,11 +87,14 @@ class RowBuffer:
 
     def await_splits(self, request: AwaitSplits) -> NewSplits:
         def has_news() -> bool:
-            return len(self._splits) > request.known or self._closed or request.attempt_id != self._attempt_id
+            is_over = self._closed or self._is_cut_short or request.attempt_id != self._attempt_id
+            return len(self._splits) > request.known or is_over
 
         with self._changed:
             self._changed.wait_for(has_news, request.wait)
             self._require(request.attempt_id)
+            if self._is_cut_short:
+                raise SourceError("A Spark task failed in the middle of a split, after it had passed some rows on.")
             return NewSplits(list(self._splits.values())[request.known :], self._closed, self._arrivals)
 
     def rows(self, key: Key, task_attempt: int) -> Iterator[pa.RecordBatch]:
