@@ -202,9 +202,14 @@ def hashed(word, before=None, bins=8):
     return layers.Hashing(bins)(layers.Lambda(before, (1,))(word) if before else word)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_an_id_outside_its_table_is_an_error_as_without_xla(nodes, workers):
-    job = Job(nodes(workers), partial(with_word, partial(hashed, bins=10_000)), rows(1))
+def picked(word):
+    return layers.Lambda(lambda ids: tf.gather(tf.range(8), ids), (1,))(hashed(word, bins=10_000))
+
+
+@pytest.mark.parametrize(("workers", "encode"), [(1, picked), (2, partial(hashed, bins=10_000))])
+def test_an_id_outside_its_table_is_an_error_as_without_xla(nodes, workers, encode):
+    job = Job(nodes(workers), partial(with_word, encode), rows(1))
+    assert job.ask(lambda learner: learner._loop.xla_obstacle) is None
 
     with pytest.raises(ModelError, match=r"not in \[0, 8\)"):
         job.train(rows(16), xla=True)
@@ -215,13 +220,22 @@ def test_an_id_outside_its_table_is_an_error_as_without_xla(nodes, workers):
     [
         (lambda word: layers.TextVectorization(vocabulary=["red"])(word), "Set its `output_sequence_length`"),
         (partial(hashed, before=lambda word: tf.roll(word, 1, 0)), "passes through the operation Roll"),
+        (partial(hashed, before=lambda word: tf.concat([word[1:], word[:1]], 0)), "the operation ConcatV2"),
+        (partial(hashed, before=lambda word: word[::-1]), "the operation StridedSlice"),
         (
             lambda word: layers.Lambda(lambda ids: tf.slice(ids, [0, 0 * ids[0, 0]], [-1, 1]), (1,))(hashed(word)),
             "slice",
         ),
         (lambda word: layers.Lambda(tf.strings.length, (1,))(word), "XLA lacks the operation StringLength"),
     ],
-    ids=["text-of-any-length", "rows-that-mix", "slice-that-moves", "missing-operation"],
+    ids=[
+        "text-of-any-length",
+        "rows-that-mix",
+        "rows-that-shift",
+        "rows-reversed",
+        "slice-that-moves",
+        "missing-operation",
+    ],
 )
 def test_a_model_that_xla_cannot_take_trains_without_it_and_says_why(nodes, encode, reason):
     data, builder = rows(16), partial(with_word, encode)
@@ -234,6 +248,15 @@ def test_a_model_that_xla_cannot_take_trains_without_it_and_says_why(nodes, enco
     assert reason in choice.reason
     keras_steps(model, data, by_name("word", "x"))
     assert_same_weights(job.state(), model)
+
+
+def test_a_shape_that_depends_on_the_values_is_not_compiled_for_each_step_of_several_workers(nodes):
+    def count(ids):
+        return tf.reduce_sum(tf.sequence_mask(ids, dtype=tf.int64), -1)
+
+    job = Job(nodes(2), partial(with_word, lambda word: layers.Lambda(count, (1,))(hashed(word))), rows(1), xla=True)
+
+    assert not job.choose_loop(rows(8)).xla
 
 
 def convolving():

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.allreduce import AllReduce, Contribution
+from streamfit.learning.bounds import IndexWatch
 from streamfit.learning.guard import SavedValues
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Share
@@ -39,10 +40,7 @@ class CompiledSteps:
         self, model: keras.Model, signature: Signature, steps: Steps, sizes: Sequence[int], shared: AllReduce | None
     ) -> None:
         self._model, self._steps = model, steps
-        self._embeddings = [
-            each for each in keras_compat.all_layers(model) if type(each).call is keras.layers.Embedding.call
-        ]
-        self._ids_fit = tf.Variable(True, trainable=False)
+        self._indices = IndexWatch(model)
         self._scratch = [*steps.scratch, *seed_states(model)]
         self.sizes = sizes
         try:
@@ -81,7 +79,7 @@ class CompiledSteps:
         self.contribution = {size: _jit(contribute, self.specs(size), share) for size in self.sizes}
         """Each is `AllReduce.contribution` for preprocessed rows. One that is not `finite` has changed nothing."""
         for size, program in self.contribution.items():
-            program.experimental_get_compiler_ir(self._zeros(size), Share(tf.ones([]), tf.ones([])))("hlo")
+            _require_one_program(program, self._zeros(size))
         self.update: Callable[..., Tensor] = shared.update
         if shared.is_dense:  # the nodes' sparse gradients together have no fixed length
             dense = shared.no_contribution().dense
@@ -94,8 +92,8 @@ class CompiledSteps:
         def run(chunk: list[Tensor], start: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
             def step(done: Tensor, _: Tensor, losses: Tensor, start: Tensor, chunk: list[Tensor]) -> list[Any]:
                 before, tracked = SavedValues(self._scratch), loss_totals(tracker)
-                with self._watching([_rows_of(each, start, size) for each in chunk]) as columns:
-                    applied = self._steps.compiled_step(columns, self._ids_fit.read_value)
+                with self._tracing([_rows_of(each, start, size) for each in chunk]) as (columns, indices_fit):
+                    applied = self._steps.compiled_step(columns, indices_fit)
                 before.restore_unless(applied)
                 losses = tf.tensor_scatter_nd_update(losses, [[done]], [loss_totals(tracker) - tracked])
                 # If a slice depended on what the loop leaves as it is, TensorFlow would compile anew for each value.
@@ -115,24 +113,17 @@ class CompiledSteps:
 
     def _contribution(self, shared: AllReduce, rows: list[Tensor], share: Share) -> Contribution:
         before = SavedValues(self._scratch)
-        with self._watching(rows) as columns:
+        with self._tracing(rows) as (columns, indices_fit):
             found = shared.contribution(columns, share)
-        found = found._replace(finite=found.finite & self._ids_fit)
+            found = found._replace(finite=found.finite & indices_fit())
         before.restore_unless(found.finite)
         return found
 
     @contextmanager
-    def _watching(self, rows: list[Tensor]) -> Iterator[Columns]:
-        """Notes any id that is outside its table. XLA would take the nearest row, where the plain graph raises."""
-
-        def watch(layer: keras.layers.Embedding, call: Callable[[], Tensor], ids: Tensor) -> Tensor:
-            ids = tf.cast(ids, tf.int64)
-            self._ids_fit.assign(self._ids_fit & tf.reduce_all((ids >= -layer.input_dim) & (ids < layer.input_dim)))
-            return call()
-
-        self._ids_fit.assign(True)
-        with self.preprocessing.played_back(rows) as columns, keras_compat.wrapping_calls(self._embeddings, watch):
-            yield columns
+    def _tracing(self, rows: list[Tensor]) -> Iterator[tuple[Columns, Callable[[], Tensor]]]:
+        """Yields the columns for one step on these rows, and a way to tell whether its indices have fitted."""
+        with self.preprocessing.played_back(rows) as columns, self._indices.tracing(rows[0].graph) as indices_fit:
+            yield columns, indices_fit
         _require_fixed_slices(rows)
 
     def specs(self, rows: int) -> list[tf.TensorSpec]:
@@ -145,6 +136,20 @@ class CompiledSteps:
 def loss_totals(tracker: keras.metrics.Mean) -> Tensor:
     """The loss so far in this micro-batch, summed over its rows, and those rows."""
     return tf.stack([tracker.total.value.read_value(), tracker.count.value.read_value()])
+
+
+def _require_one_program(contribute: Any, rows: list[Tensor]) -> None:
+    """Has XLA translate it within a loop, where it refuses a shape that depends on the rows' values.
+
+    Elsewhere it would compile anew for each minibatch.
+    """
+
+    def step(_: Tensor, rows: list[Tensor]) -> list[Any]:
+        return [contribute(rows, Share(tf.ones([]), tf.ones([]))).finite, [tf.reverse(each, [0]) for each in rows]]
+
+    specs = [tf.TensorSpec.from_tensor(each) for each in rows]
+    looped = _jit(lambda rows: tf.while_loop(lambda finite, _: finite, step, [True, rows])[0], specs)
+    looped.experimental_get_compiler_ir(rows)("hlo")
 
 
 def _require_fixed_slices(rows: list[Tensor]) -> None:

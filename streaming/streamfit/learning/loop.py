@@ -93,9 +93,8 @@ class Loop:
         """Gives the plain graph whatever `xla` says, if there is an obstacle or every step is to be checked."""
         if not xla or check_every_step or isinstance(compiled := self._compiled, str):
             return self._fed(self.plain_graph(check_every_step))
-        if self._shared:
-            return self._fed(self._graph("xla", partial(self._train_together, compiled, False)))
-        return partial(in_chunks, self._fast_loop, compiled.capacity)
+        together = self._shared and self._fed(self._graph("xla", partial(self._train_together, compiled, False)))
+        return partial(in_chunks, together or self._fast_loop, compiled.capacity)
 
     def scorer(self, in_training_mode: bool) -> Run:
         """It learns nothing, and needs no other node."""

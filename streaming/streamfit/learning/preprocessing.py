@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.packing import Columns, column_specs, to_columns
+from streamfit.learning.row_mixing import mixing_operation
 from streamfit.protocol.arrays import Rows, Texts
 from streamfit.protocol.schema import Signature
 
@@ -24,12 +24,6 @@ _LAYERS = (
     keras.layers.StringLookup,
     keras.layers.TextVectorization,
 )
-_BY_THE_ROW = re.compile(
-    r"Identity|Cast|Reshape|ExpandDims|Squeeze|ConcatV2|Pack|Unpack|SplitV?|StridedSlice|Bucketize|ClipByValue|SelectV2"
-    r"|AddV2|Sub|Mul|RealDiv|Floor(Div|Mod)?|Ceil|Round|Abs|Neg|Log(1p)?|Sqrt|Square|Maximum|Minimum|(Not)?Equal"
-    r"|(Less|Greater)(Equal)?|AsString|Substr|(Static)?Regex\w+|String(Join|Lower|Upper|Strip|Length|To\w+)"
-)
-"""The operations that may stand between a column and such a layer. Any other might mix the rows of two minibatches."""
 
 
 class NotCompilableError(Exception):
@@ -140,18 +134,10 @@ def _require_fixed_shape(layer: keras.Layer, result: Any, graph: tf.Graph) -> No
 
 
 def _require_by_the_row(layer: keras.Layer, inputs: list[Any], known: set[tf.Operation]) -> None:
-    """Follows the inputs back to the operations in `known`, and adds those on the way."""
     if not all(tf.is_symbolic_tensor(each) and each.shape.rank and each.shape[0] is None for each in inputs):
         raise NotCompilableError(f"{_named(layer)} does not get one value or list for each row")
-    pending = [each.op for each in inputs]
-    while pending:
-        if (operation := pending.pop()) in known or operation.type == "Const":
-            continue
-        if not _BY_THE_ROW.fullmatch(operation.type):
-            raise NotCompilableError(f"the input of {_named(layer)} passes through the operation {operation.type}")
-        known.add(operation)
-        # The shape that a reshape asks for may count the rows, which changes none of them.
-        pending += (each.op for each in operation.inputs[: 1 if operation.type == "Reshape" else None])
+    if operation := mixing_operation(inputs, known):
+        raise NotCompilableError(f"the input of {_named(layer)} passes through the operation {operation.type}")
 
 
 def _require_unused(blanks: list[Tensor]) -> None:
