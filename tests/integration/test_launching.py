@@ -74,9 +74,10 @@ def test_check_tries_a_job_without_training_it_and_names_what_is_wrong(spark, ka
     kafka.produce(topic, [b'{"id": 1, "y": 0}', b"oops"])
     source = {"bootstrap_servers": kafka.address, "topics": [topic], "format": "json", "starting": "latest"}
 
-    found = check(source=source)
+    found = check(source=source, model={"xla": "auto"})
     assert all(text.startswith("str: ") for text in found.values()), found
     assert "scored 1 records, and 1 were rejected" in found["source"]
+    assert re.search(r"steps run .*: a step took .* ms with XLA, and .* ms without", found["loop"])
     assert "SavedModel" in found["export"]
     assert list((tmp_path / "checkpoint").iterdir()) == []
 

@@ -33,7 +33,7 @@ def driver(tmp_path, monkeypatch):
         held.initialize_model(job.fields)
 
         def train(*ids):
-            held.begin(check_every_step=False)
+            held.begin(check_every_step=False, rank_with_rows=0)
             job.train({"id": np.array(ids), "y": np.zeros(len(ids), int)})
 
         return SimpleNamespace(job=job, workers=held, root=root, writer=writer_of(root), train=train)

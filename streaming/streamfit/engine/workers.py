@@ -122,7 +122,8 @@ class Workers:
     def begin(self, check_every_step: bool, rank_with_rows: int) -> None:
         if self._loop is None:
             self._loop = self.choose_loop(rank_with_rows)
-            log.info("Training %s.", self._loop)
+            if self._settings.model.xla is not False:
+                log.info("Training %s.", self._loop)
         self._has_trained = True
         self.cluster.everywhere(Begin(self._loop.xla, check_every_step))
 

@@ -10,6 +10,7 @@ from streamfit import InputError
 from streamfit.engine.accounts import Outcome
 from streamfit.engine.policies import reject_limit
 from streamfit.ingest import kafka as messages
+from streamfit.ingest import routing
 from streamfit.ingest.decoding import DECODED, DecodeRequest
 from streamfit.ingest.frames import send_frame
 from streamfit.ingest.routing import BatchRouting, RowSender, SplitReport
@@ -102,6 +103,7 @@ class Chief:
 def staged_messages(monkeypatch, partitions, transform):
     """The seals of a batch whose partitions hold these values. `transform` is from Arrow batch to Arrow batch."""
     chief, decoder = Chief(), make_format(FormatOptions(format="json"))
+    monkeypatch.setattr(routing, "_GATHER_SECONDS", 0)
     monkeypatch.setattr(BatchRouting, "sender", lambda table: nullcontext(RowSender("attempt", [chief], 0)))
     table = BatchRouting("stage", (), (Column("x", "float32"),), 1)
     for number, values in enumerate(partitions):
