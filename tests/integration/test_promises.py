@@ -33,7 +33,7 @@ def test_weights_match_plain_keras_on_the_same_minibatches(train_backlog, drops,
     for number, (x, y) in enumerate(files):
         drop(drops, f"{number}.json", json_lines(x, y), modified=1000 + number)
 
-    status = train_backlog(models.network, {"format": "json", "max_files_per_batch": 3}, workers=2, seed=5)
+    status = train_backlog(models.network, {"format": "json", "max_files_per_batch": 3}, workers=2, seed=5, xla=True)
 
     keras.utils.set_random_seed(5)
     expected = models.network()
@@ -57,6 +57,7 @@ def test_stopping_and_resuming_gives_the_bits_of_a_straight_run(train_backlog, d
             {"format": "json", "max_files_per_batch": 1},
             checkpoint=tmp_path / name,
             deterministic=True,
+            xla="auto",
         )
 
     def drop_files(numbers):
@@ -105,7 +106,7 @@ def test_an_update_that_overflows_is_dropped_and_counted(train_backlog, drops, c
         model.compile("adam", lambda y, p: keras.ops.abs(y - p) * 1e10)
         return model
 
-    status = train_backlog(build, {"format": "json", "max_files_per_batch": 1}, workers=2)
+    status = train_backlog(build, {"format": "json", "max_files_per_batch": 1}, workers=2, xla=True)
 
     assert status["rows"] == {"read": 192, "trained": 128, "rejected": 0, "skipped": 64}
     assert status["steps"] == 4

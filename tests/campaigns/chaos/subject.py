@@ -17,7 +17,7 @@ def make_job(folder, standalone, stream, checkpoint):
     return Job(
         folder,
         "tests.models:tally_and_network",
-        model={"deterministic": True},
+        model={"deterministic": True, "xla": "auto"},
         source=stream.settings,
         cluster={"workers": 2, "stall_timeout": "30s", "max_retries": 200},
         checkpoint={"path": checkpoint, "keep": 2},
