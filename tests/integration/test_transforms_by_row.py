@@ -105,7 +105,7 @@ def test_training_begins_while_spark_reads_and_is_undone_if_a_later_record_raise
     drop_batch("b", range(3, 23), [*range(23, 42), -1])
     status = await_rows(trainer, 43)
 
-    assert caplog.text.count("goes back to the last commit") == 1
+    assert caplog.text.count("starts again from the last commit") == 1
     assert tallies(checkpoint) == Counter(range(42))
     assert status["reject_causes"] == {"transform_error": 1}
     assert not sum(trainer._state.retries.values())

@@ -132,6 +132,22 @@ def test_scores_and_weights_are_those_of_the_plain_graph(nodes, workers, sync_ev
         np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
+def two_outputs():
+    x = keras.Input((3,), name="x")
+    model = keras.Model(x, {name: layers.Dense(1, name=name)(x) for name in ("y", "w")})
+    model.compile("sgd", {"y": "mse", "w": "mae"})
+    return model
+
+
+@pytest.mark.parametrize("xla", [True, False])
+def test_the_outputs_losses_add_up_although_the_last_minibatch_is_short(nodes, xla):
+    data = rows(19)
+
+    scores = Job(nodes(1), two_outputs, data, label=["y", "w"]).train(data, xla=xla).scores
+
+    assert scores["y_loss"] + scores["w_loss"] == pytest.approx(scores["loss"], rel=1e-5)
+
+
 class OwnStep(keras.Sequential):
     def train_step(self, data):
         return super().train_step((data[0], 2 * data[1]))
@@ -246,6 +262,7 @@ def test_a_model_that_xla_cannot_take_trains_without_it_and_says_why(nodes, enco
 
     assert not choice.xla
     assert reason in choice.reason
+    assert "\n" not in choice.reason
     keras_steps(model, data, by_name("word", "x"))
     assert_same_weights(job.state(), model)
 

@@ -49,7 +49,9 @@ class BatchTrainer:
                 batch, base, Purpose.SCORE_IN_TRAINING_MODE if settings.spike_factor else purpose
             )
         except VoidRowsError:
-            log.info("This batch must go through `transform` again, so the model goes back to the last commit.")
+            log.info(
+                "A type has changed or a record has raised in `transform`. Training starts again from the last commit."
+            )
             return e.Voided()
         verdict = spikes.judge(base.loss_level, attempt.report, settings)
         has_rows = any(split.rows for split in attempt.splits.values())

@@ -52,8 +52,6 @@ class CompiledSteps:
                 self._compile_shared(shared)
             else:
                 self._compile_local()
-        except NotCompilableError:
-            raise
         except Exception as error:  # a user's layer may fail in any way, and the plain graph will show a real fault
             raise NotCompilableError(_reason(error)) from error
 
@@ -178,6 +176,8 @@ def _jit(function: Callable[..., Any], *specs: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
+    if isinstance(error, NotCompilableError):  # Keras raises a layer's error again, with its arguments around it
+        return _reason(error.__context__) if isinstance(error.__context__, NotCompilableError) else str(error)
     if missing := _MISSING_KERNEL.search(str(error)):
         return f"XLA lacks the operation {missing[1]}"
     return f"XLA could not compile it ({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]})"

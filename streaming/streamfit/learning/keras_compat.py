@@ -168,6 +168,19 @@ def replacing_loss_calls(model: keras.Model, call: Callable[..., Tensor]) -> Abs
     return _overriding(model._compile_loss, "_call_loss", call)
 
 
+@contextmanager
+def counting_rows(model: keras.Model, rows: Tensor) -> Iterator[None]:
+    """Within the block, each output's own loss is averaged by rows. Keras counts a step of open shape as one."""
+
+    def update(own: Callable[..., None], value: Tensor, sample_weight: object = None) -> None:
+        own(value, sample_weight=rows)
+
+    with ExitStack() as stack:
+        for metric in getattr(model._compile_loss, "metrics", ()):
+            stack.enter_context(_overriding(metric, "update_state", partial(update, metric.update_state)))
+        yield
+
+
 def changing_weight_penalties(
     model: keras.Model, change: Callable[[list[Tensor]], list[Tensor]]
 ) -> AbstractContextManager[None]:

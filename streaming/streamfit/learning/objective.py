@@ -37,7 +37,8 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Tensor, share
     mask_outputs(y, predicted)
 
     def total() -> Tensor:
-        return keras_compat.training_loss(model, x, y, predicted, weight)
+        with keras_compat.counting_rows(model, rows):
+            return keras_compat.training_loss(model, x, y, predicted, weight)
 
     kind = None if share is None else reduction(model)
     mass = _mass(kind, _scored_outputs(model, predicted), weight) if kind else None

@@ -117,7 +117,8 @@ class Steps:
         data = model_data(self._model, self._signature, columns)
         tracker = keras_compat.loss_tracker(self._model)
         counted = tracker.count.value.read_value()
-        logs = step(keras.utils.pack_x_y_sample_weight(*data))
+        with keras_compat.counting_rows(self._model, tf.shape(columns[0])[0]):
+            logs = step(keras.utils.pack_x_y_sample_weight(*data))
         if not isinstance(logs, dict) or "loss" not in logs:
             return tf.constant(True)
         rows = tf.where(tracker.count.value == counted, tf.shape(columns[0])[0], 0)

@@ -167,7 +167,9 @@ class Checks:
         if not self._has_model():
             return _UNTRIED if "source" in self._passed else None
         assert self._workers is not None
-        return str(self._workers.choose_loop())
+        choice = self._workers.choose_loop()
+        is_denied = self._job.settings.model.xla is True and not choice.xla
+        return Finding(str(choice), is_warning=True) if is_denied else str(choice)
 
     def _export(self) -> Finding | None:
         """Exports the model that the nodes hold, so it needs no commit. Only a job that publishes depends on it."""
