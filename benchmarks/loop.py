@@ -8,7 +8,7 @@ from pyspark.sql import SparkSession
 from benchmarks import clicks, vowpal_wabbit
 from benchmarks.csv_drops import MICRO_BATCH, MINIBATCH, images
 from benchmarks.in_memory import Loop, limit, our_loop
-from benchmarks.measuring import compare, spread, time_in_turn
+from benchmarks.measuring import CORES, compare, spread, time_in_turn
 from benchmarks.pages import Result, table
 from tests import models
 
@@ -22,8 +22,11 @@ CLICK_MODELS = {
 def dense(rounds: int) -> str:
     columns = dict(zip(("pixels", "label"), images(), strict=True))
     name, bare = limit(models.fashion, images, MINIBATCH)
-    with closing(Loop(1, our_loop, models.fashion, columns, "label", MINIBATCH)) as ours:
-        seconds = time_in_turn({"Our loop, 1 thread": ours, name: bare}, rounds)
+    arguments = (our_loop, models.fashion, columns, "label", MINIBATCH)
+    with closing(Loop(CORES, *arguments)) as ours, closing(Loop(1, *arguments)) as alone:
+        seconds = time_in_turn(
+            {"Our loop, with the default threads": ours, name: bare, "Ours, 1 thread": alone}, rounds
+        )
     return compare("The dense network from memory", MICRO_BATCH, seconds, {name: 0.85})
 
 
