@@ -33,6 +33,7 @@ def driver(tmp_path, monkeypatch):
         held.initialize_model(job.fields)
 
         def train(*ids):
+            held.open_attempt(())  # the node may hold another test's rows
             held.begin(check_every_step=False, rank_with_rows=0)
             job.train({"id": np.array(ids), "y": np.zeros(len(ids), int)})
 
