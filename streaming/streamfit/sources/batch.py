@@ -31,6 +31,7 @@ class Batch:
         self.lost_offsets = 0
         self.decoded_fields: Fields | None = None
         self.may_be_void = False
+        """Whether `send` can leave `is_void` set, as it can under a transform."""
         self.is_void = False
         """Whether the rows of the last `send` must be thrown away, and sent again after `revise`."""
         self.count_lost: Callable[[Mapping[Key, SplitReport]], int] = lambda splits: 0

@@ -14,6 +14,8 @@ Node = dict[str, Any]
 
 
 class Plan(NamedTuple):
+    """The steps by which Spark would compute a DataFrame, and the columns that come out."""
+
     nodes: list[Node]
     """Parents first."""
     results: list[tuple[str, int]]
