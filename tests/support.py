@@ -5,9 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+import pyarrow as pa
 
+from streamfit.features.choosing import Chooser
+from streamfit.features.profile import profiles_of, surveyed_columns
 from streamfit.store.tensor_files import StoredTensors
 from streamfit_connectors.filesystems.contract import as_pieces
+from streamfit_connectors.records.conform import conform_objects
+from streamfit_connectors.records.infer import infer_objects
 
 NODE_MODULES = ("streamfit.cluster.supervisor", "streamfit.worker.template")
 
@@ -68,3 +73,10 @@ def weights_in(record, arrays):
     """In Keras's order."""
     keys = [entry.key for entry in record.layout if entry.role == "weight"]
     return [arrays[key] for key in keys or sorted(key for key in arrays if key.startswith("weight/"))]
+
+
+def chosen_features(records, settings):
+    """What the driver would choose for a first batch of these dictionaries."""
+    fields = infer_objects(records)
+    rows = pa.Table.from_batches([conform_objects(records, surveyed_columns(fields)).rows])
+    return Chooser(settings, fields).choose(profiles_of(fields, rows))

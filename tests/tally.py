@@ -99,8 +99,9 @@ class TallyLearner:
 class TallyTraining(Training):
     def build(self):
         self._tally = self.job.builder.load(self.runner.folder)()
+        return False
 
-    def bind(self, fields):
+    def bind(self, fields, features):
         settings, size = self.job.settings.model, self._tally.size
         (label,) = settings.labels
         wanted = (

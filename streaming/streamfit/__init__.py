@@ -1,8 +1,10 @@
 """Keep a Keras model learning from a Spark stream, exactly once.
 
-The names in `__all__` are the public interface. Importing this package loads neither TensorFlow nor a JVM.
+The names in `__all__` are the public interface, with those of `streamfit.layers` and `streamfit.models`. Importing this
+package loads neither TensorFlow nor a JVM.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from streamfit.protocol.errors import (
@@ -40,6 +42,8 @@ def __getattr__(name: str) -> Any:
         from streamfit.trainer import Trainer
 
         return Trainer
+    if name in ("layers", "models"):
+        return import_module(f"streamfit.{name}")
     if name == "predict":
         from streamfit.serving.predict.frames import predict
 

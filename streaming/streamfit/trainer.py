@@ -33,15 +33,16 @@ if TYPE_CHECKING:
 class Trainer:
     """Keeps the model that `build` returns learning from one stream.
 
-    `build` takes no arguments and returns a compiled Keras model, whose input names are column names. It runs on
-    the executors. `settings` are the keys of a job file's `[model]`, `[cluster]` and `[checkpoint]`. Those
-    of `[publish]` and `[metrics]` have that word before them, as in `metrics_port`; `publish` alone is the path.
+    `build` returns a compiled Keras model, whose input names are column names, and runs on the executors. It may be
+    named as in a job file: "streamfit.models:auto". `settings` are `features`, and the keys of a job file's `[model]`,
+    `[cluster]` and `[checkpoint]`. Those of `[publish]` and `[metrics]` have that word before them, as in
+    `metrics_port`; `publish` alone is the path.
     """
 
     def __init__(
         self,
         spark: SparkSession,
-        build: Callable[[], Any],
+        build: Callable[..., Any] | str,
         *,
         label: str | Sequence[str] | None,
         checkpoint: str | os.PathLike[str],
@@ -49,7 +50,8 @@ class Trainer:
         **settings: Any,
     ) -> None:
         keywords = {"label": label, "checkpoint": os.fspath(checkpoint), "workers": workers, **settings}
-        self._set_up(spark, capture(build, "build"), settings_from_keywords(keywords))
+        builder = locate(build, Path.cwd(), "build") if isinstance(build, str) else capture(build, "build")
+        self._set_up(spark, builder, settings_from_keywords(keywords))
 
     @classmethod
     def _of_job(cls, spark: SparkSession, builder: Code, settings: Settings) -> Self:

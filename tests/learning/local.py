@@ -12,7 +12,7 @@ import pyarrow as pa
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
-from streamfit.learning.models import build_model
+from streamfit.learning.models import build_model, takes_features
 from streamfit.learning.roles import column_roles
 from streamfit.protocol import training as messages
 from streamfit.protocol.schema import to_fields
@@ -24,7 +24,7 @@ from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.records.conform import conform, conform_objects
 from streamfit_connectors.records.infer import infer_objects
 from tests.learning.harness import State, code, settings
-from tests.support import write_parts
+from tests.support import chosen_features, write_parts
 
 
 class _InProcess(Training):
@@ -42,9 +42,9 @@ class _InProcess(Training):
         return (self.commands | self.runner.handlers)[type(message)](message, *body)
 
     def build(self):
-        pass
+        return False
 
-    def bind(self, fields):
+    def bind(self, fields, features):
         return self._job.learner, BoundModel(self._job.signature, self._job.learner.record)
 
     def warm_start(self, keras_file):
@@ -59,14 +59,15 @@ class LocalJob:
         self.builder, self.settings = builder, self._all_settings.model
         columns = infer_objects(sample)
         self.fields = to_fields(columns)
-        self.model, self.signature = bind(self._build(), self._build, columns, self.settings)
+        self.features = chosen_features(sample, self._all_settings) if takes_features(builder) else None
+        self.model, self.signature = bind(self._build(), self._build, columns, self.settings, self.features)
 
     def _build(self):
-        return build_model(self.builder, self.settings.seed)
+        return build_model(self.builder, self.settings, self.features)
 
     @cached_property
     def learner(self):
-        return Learner(self.model, self.signature, self.fields, self.settings, Group(), 1)
+        return Learner(self.model, self.signature, self.fields, self.settings, Group(), 1, self.features)
 
     @cached_property
     def _send(self):
@@ -107,7 +108,7 @@ class LocalJob:
 
     def export(self, out):
         state = self.state()
-        export(code(self.builder), self.settings, state.record, write_parts(state.parts, out.parent), out, {})
+        export(code(self.builder), self._all_settings, state.record, write_parts(state.parts, out.parent), out, {})
         return out
 
 

@@ -18,7 +18,7 @@ class Reusable(keras_training.KerasTraining):
 
     def build(self):
         disable_op_determinism()
-        super().build()
+        return super().build()
 
     def _answer(self, ask):
         signed = sign(pickle.loads(ask.question)(self.learner), ask.key)

@@ -30,7 +30,7 @@ def arrow_type(column: Column) -> pa.DataType:
 
 def is_numeric(column: Column) -> bool:
     """Whether the column's source holds numbers."""
-    return column.dtype not in _NAMED_TYPES and not column.classes
+    return column.dtype not in _NAMED_TYPES and not column.classes and not column.form
 
 
 def is_list(kind: pa.DataType) -> bool:

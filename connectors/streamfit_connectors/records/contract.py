@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 Scalar = bool | int | float | str
 Span = tuple[int, int]
 """A range of a file's bytes."""
+UNKNOWN = "NaN"
+"""As the `fill` of a column of floats, it leaves a missing value as NaN, for a model that learns from those."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,13 @@ class Column:
     """An earlier ragged column that must have as many steps, as for a label with a value for each step."""
     fill_non_finite: bool = False
     """Whether `fill` also stands in for NaN, infinity and numbers beyond the type's range."""
+    form: Literal["id", "numeric id", "time"] | None = None
+    """What the field means, if it may be written in several types.
+
+    - id: text, for which any number may stand. A whole one has no fraction, though it be stored as a float.
+    - numeric id: the same for a field of numbers, in which the text "17.0" is "17" too, and "NA" is missing.
+    - time: a float, for which a timestamp, a date or ISO 8601 text gives its seconds since 1970.
+    """
 
     @property
     def size(self) -> int:

@@ -171,6 +171,7 @@ def capture(function: Function, name: str) -> Code:
     module = inspect.getmodule(getattr(function, "func", function))
     file = Path(getattr(module, "__file__", None) or "").absolute()
     installed = any(file.is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "platlib", "stdlib"))
+    installed |= getattr(module, "__name__", "").startswith("streamfit.")
     if module is None or file.suffix != ".py" or not file.is_file() or installed:
         return Pickled(Sources(), data)
     depth = module.__name__.count(".") + (file.name == "__init__.py")

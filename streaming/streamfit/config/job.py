@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from streamfit.config.code import Code, load_in_driver, locate
-from streamfit.config.settings import SECTION_KEYS, Settings
+from streamfit.config.settings import SECTION_KEYS, Section, Settings
 from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
 from streamfit.config.validation import nearest, validate
 from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.records.text import decode
 
-_SECTIONS = ("model", "source", "cluster", "checkpoint", "publish", "metrics", "spark")
+_SECTIONS = ("model", "features", "source", "cluster", "checkpoint", "publish", "metrics", "spark")
 _REQUIRED = ("model", "source", "checkpoint")
 _KEYS = {"source": SOURCE_KEYS, **SECTION_KEYS, "model": ("builder", *SECTION_KEYS["model"])}
 _HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
@@ -110,12 +110,12 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
     settings = validate(Settings, document, homes=_HOMES)
 
-    written = {
-        f"{name}.{key}": path for name, each in (*settings, ("source", source)) for key, path in _paths(each).items()
-    }
+    sections = {name: section for name, section in settings if isinstance(section, Section)}
+    with_source = (*sections.items(), ("source", source))
+    written = {f"{name}.{key}": path for name, each in with_source for key, path in _paths(each).items()}
     relative = frozenset(key for key, path in written.items() if _anchor(path, folder) != path)
     source = source.relative_to(folder) if isinstance(source, KafkaSource) else _anchored(source, folder)
-    sections = {name: _anchored(section, folder) for name, section in settings if section}
+    sections = {name: _anchored(section, folder) for name, section in sections.items()}
     return Job(file, builder, settings.model_copy(update=sections), source, spark, relative)
 
 

@@ -17,14 +17,15 @@ def _keyword(section: str, key: str) -> str:
 
 
 _PLACES = {_keyword(section, key): (section, key) for section, keys in SECTION_KEYS.items() for key in keys}
+_KEYWORDS = (*_PLACES, "features")
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:
-    sections: dict[str, dict[str, Any]] = {}
-    for name, value in keywords.items():
-        if name not in _PLACES:
-            raise ConfigError(f"Trainer has no setting `{name}`.{nearest(name, _PLACES)}")
-        section, key = _PLACES[name]
-        sections.setdefault(section, {})[key] = value
-    names = {place: name for name, place in _PLACES.items()}
-    return validate(Settings, sections, lambda place: names.get(place[:2], ""))  # type: ignore[arg-type]
+    if unknown := [name for name in keywords if name not in _KEYWORDS]:
+        raise ConfigError(f"Trainer has no setting `{unknown[0]}`.{nearest(unknown[0], _KEYWORDS)}")
+    sections: dict[str, Any] = {"features": keywords.get("features") or {}}
+    for name, (section, key) in _PLACES.items():
+        if name in keywords:
+            sections.setdefault(section, {})[key] = keywords[name]
+    names: dict[tuple[str, ...], str] = {("features",): "features", **{place: name for name, place in _PLACES.items()}}
+    return validate(Settings, sections, lambda place: names.get(place[:2], ""))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, time
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +20,9 @@ from pydantic import (
 )
 
 from streamfit.config.quantities import Deadline, Interval, OptionalDeadline, Size
+from streamfit.config.validation import nearest, validate
+from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.features import KINDS, DeclaredFeature, Task
 
 ALL_INPUTS = "@inputs"
 """As `label`, it stands for the model's own inputs."""
@@ -42,16 +45,15 @@ def _check_location(path: str) -> str:
     return path
 
 
-def join_dotted_keys(table: Any) -> Any:
-    """TOML reads the key `user.country` as a table within a table."""
+def join_dotted_keys(table: Any, is_value: Callable[[Mapping[str, Any]], bool] = lambda _: False) -> Any:
+    """TOML reads the key `user.country` as a table within a table. `is_value` tells a table that is no such step."""
     if not isinstance(table, Mapping):
         return table
     joined: dict[Any, Any] = {}
     for key, value in table.items():
-        is_table = isinstance(value, Mapping) and value
-        entries = (
-            {f"{key}.{name}": each for name, each in join_dotted_keys(value).items()} if is_table else {key: value}
-        )
+        entries = {key: value}
+        if isinstance(value, Mapping) and value and not is_value(value):
+            entries = {f"{key}.{name}": each for name, each in join_dotted_keys(value, is_value).items()}
         if twice := joined.keys() & entries.keys():
             raise ValueError(f"{twice.pop()!r} is given twice")
         joined |= entries
@@ -68,6 +70,29 @@ def _flatten_fill(value: Any) -> Any:
     if any(each is None or isinstance(each, Mapping | date | time) for each in elements):
         raise ValueError("should be a number, a string, true or false, or a list of them")
     return elements if isinstance(value, list | tuple) else value
+
+
+def _declared_features(table: Any) -> Any:
+    if not isinstance(table, Mapping):
+        return table
+
+    def is_one_feature(keys: Mapping[str, Any]) -> bool:
+        return "kind" in keys or not all(isinstance(each, Mapping | str) for each in keys.values())
+
+    features = {}
+    for name, value in join_dotted_keys(table, is_one_feature).items():
+        keys = {"kind": value} if isinstance(value, str) else value
+        if not isinstance(keys, Mapping | DeclaredFeature):
+            raise ValueError(f'{name!r} should be a kind, such as "id", or a table with one')
+        if isinstance(keys, Mapping) and isinstance(kind := keys.get("kind"), str) and kind not in KINDS:
+            raise ValueError(
+                f"{name!r} has the kind {kind!r}, which is none of {', '.join(KINDS)}.{nearest(kind, KINDS)}"
+            )
+        try:
+            features[name] = validate(DeclaredFeature, dict(keys))
+        except ConfigError as error:
+            raise ValueError(f"{name!r}: {' '.join(str(error).splitlines())}") from None
+    return features
 
 
 Count = Annotated[int, Field(strict=True, gt=0)]
@@ -90,6 +115,7 @@ class ModelSettings(Section):
     label: Name | tuple[Name, ...] | dict[str, Name | Annotated[tuple[Name, ...], Field(min_length=1)]] | None
     weight: Name | None = None
     inputs: Name | tuple[Name, ...] | None = None
+    task: Task | dict[str, Task] | None = None
     classes: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     fill: dict[str, Fill] = Field(default_factory=dict)
     fill_non_finite: StrictBool = False
@@ -107,6 +133,7 @@ class ModelSettings(Section):
     spike_patience: Count = 10
     score_window: Count = 50_000
     drift_threshold: Annotated[Number, Field(gt=0)] = 15
+    options: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -115,7 +142,10 @@ class ModelSettings(Section):
             return ()
         return tuple(_elements(self.label.values() if isinstance(self.label, dict) else [self.label or ()]))
 
-    _read_dotted_keys = field_validator("label", "classes", "fill", mode="before")(join_dotted_keys)
+    @field_validator("label", "task", "classes", "fill", mode="before")
+    @classmethod
+    def _read_dotted_keys(cls, table: Any) -> Any:
+        return join_dotted_keys(table)
 
     @model_validator(mode="before")
     @classmethod
@@ -207,6 +237,7 @@ class Settings(Section):
     """All of a job's settings, except its source and Spark's."""
 
     model: ModelSettings
+    features: Annotated[dict[str, DeclaredFeature], BeforeValidator(_declared_features)] = Field(default_factory=dict)
     cluster: ClusterSettings = ClusterSettings()
     checkpoint: CheckpointSettings
     publish: PublishSettings | None = None

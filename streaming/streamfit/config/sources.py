@@ -35,7 +35,11 @@ class Source(FormatOptions):
         return [Column(name, dtype, (size,) if size else (), loose=True) for name, size, dtype in declared]
 
     _read_sizes = field_validator("max_record_bytes", "max_decompressed_bytes", mode="before")(parse_size)
-    _read_dotted_keys = field_validator("types", mode="before")(join_dotted_keys)
+
+    @field_validator("types", mode="before")
+    @classmethod
+    def _read_dotted_keys(cls, types: Any) -> Any:
+        return join_dotted_keys(types)
 
     @field_validator("transform", mode="before")
     @classmethod

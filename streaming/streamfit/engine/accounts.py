@@ -140,6 +140,8 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
             "recent_scores": report.recent or head.recent_scores,
             "overall_scores": report.overall or head.overall_scores,
             "metric_names": report.metric_names or head.metric_names,
+            "id_tables": report.id_tables or head.id_tables,
+            "transform": batch.transform if outcome.rows else head.transform,
             "decoded_fields": batch.decoded_fields if outcome.rows else head.decoded_fields,
         }
     )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from enum import Enum, auto
 
 import numpy as np
+import pyarrow as pa
 
 from streamfit.cluster.halt import Halted
 from streamfit.engine.workers import Workers
@@ -19,6 +20,7 @@ from streamfit.protocol.training import (
     AwaitSplits,
     CloseAttempt,
     NewSplits,
+    ReadRows,
     SplitAssignment,
     StepLoss,
     Train,
@@ -92,6 +94,12 @@ class TrainingCoordinator(threading.Thread):
         assignments = list(self._assigned.values())
         self._begin_training(assignments, check_every_step)
         self.report = self._command(assignments, final=True)
+
+    def first_rows(self, most_rows: int, most_bytes: int) -> pa.Table | None:
+        """After `finish`: those of them that the chief holds."""
+        request = ReadRows(list(self._assigned.values()), most_rows, most_bytes)
+        data = self._cluster.chief.program.read(request)
+        return pa.ipc.open_stream(data).read_all() if data else None
 
     def _collect(self) -> bool:
         """Waits for new reports, and says whether there will be no more."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from streamfit.cluster.halt import Halt
@@ -13,8 +14,10 @@ from streamfit.cluster.transport import host_and_port
 from streamfit.config.code import Code
 from streamfit.config.settings import Settings
 from streamfit.engine.transfer import ChiefSnapshot, send_files
+from streamfit.features.choosing import kept
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ClusterError, ConfigError
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import (
     Begin,
@@ -56,6 +59,7 @@ class Workers:
         self._cluster: Cluster | None = None
         self.model: ModelRecord | None = None
         self.signature: Signature | None = None
+        self.takes_features = False
         self._loop: LoopChoice | None = None
         self._base: Manifest | ChiefSnapshot | None = None
         """The state that the nodes last loaded or froze, to which a delta would be added."""
@@ -89,7 +93,8 @@ class Workers:
         if not self._has_trained and self._is_based_on(head):
             return
         if head.model:
-            self.model = model = self.model or self._bind(head.model.fields)
+            features = kept(head.model.features, self._settings) if self.takes_features else None
+            self.model = model = self.model or self._bind(head.model.fields, features)
             self._base = self._initial = None
             send_files(self.cluster, self._store.parts(head), self.cluster.nodes)
             self._load(head.model, head)
@@ -99,10 +104,11 @@ class Workers:
         elif self._initial:
             self._load(self._initial, NOTHING)
 
-    def initialize_model(self, fields: Fields) -> None:
+    def initialize_model(self, fields: Fields, features: Features | None = None) -> None:
         """Fits a model that has never trained to the source's columns."""
-        if self.model is None or self.model.fields != fields:
-            cluster, model = self.cluster, self._bind(fields)
+        wanted = (fields, None if features is None else features.to_json())
+        if self.model is None or (self.model.fields, self.model.features) != wanted:
+            cluster, model = self.cluster, self._bind(fields, features)
             if self._settings.model.warm_start:
                 send_files(cluster, {_WARM_START: self._read_warm_start()}, [cluster.chief])
                 cluster.command(cluster.chief, WarmStart(_WARM_START))
@@ -180,16 +186,17 @@ class Workers:
         cluster = self.cluster
         ports = cluster.everywhere(FindFreePort())
         addresses = [host_and_port(node.host, port) for node, port in zip(cluster.nodes, ports, strict=True)]
-        cluster.each(lambda node: cluster.command(node, Start(node.rank, addresses, self._builder, self._settings)))
+        start = Start(0, addresses, self._builder, self._settings)
+        self.takes_features = any(cluster.each(lambda node: cluster.command(node, replace(start, rank=node.rank))))
         for node in cluster.nodes:
             log.debug("Started %s, pid %d, GPUs %s", node, node.pid, ",".join(node.gpus) or "none")
 
     def _is_based_on(self, head: Manifest) -> bool:
         return self._base is not None and self._base.parts == head.parts
 
-    def _bind(self, fields: Fields) -> ModelRecord:
+    def _bind(self, fields: Fields, features: Features | None) -> ModelRecord:
         self.model = self._loop = self._base = self._initial = None
-        first, *others = self.cluster.everywhere(Bind(fields))
+        first, *others = self.cluster.everywhere(Bind(fields, features))
         for other in others:
             try:
                 match(first.record, other.record)

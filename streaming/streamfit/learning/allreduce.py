@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from streamfit.learning import Tensor
+from streamfit.layers.base import Pooled
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.collectives import Group, pack, unpack
-from streamfit.learning.guard import SavedValues, either, only_if
+from streamfit.learning.guard import SavedValues, either, only_if, sums_finite
 from streamfit.learning.objective import Share
 from streamfit.learning.packing import Columns
 from streamfit.learning.steps import Steps
@@ -20,7 +21,7 @@ class Contribution(NamedTuple):
 
     finite: Tensor
     dense: Tensor
-    """The guard's flag, the loss's mass and the dense gradients, end to end, so that one all-reduce carries them."""
+    """The guard's flag, the loss's mass, the dense gradients and `Pooled` layers' sums, for one all-reduce."""
     sparse: list[tuple[Tensor, Tensor]]
     """The values and the rows of each sparse gradient."""
 
@@ -33,10 +34,15 @@ class AllReduce:
         self._dense: dict[int, tf.TensorSpec] = {}
         self._sparse: dict[int, tf.TensorSpec] = {}
         self._is_divided = False
+        self._pooled: list[tuple[Pooled, list[tf.TensorSpec]]] = []
 
     @property
     def is_dense(self) -> bool:
         return not self._sparse
+
+    @property
+    def _dense_specs(self) -> list[tf.TensorSpec]:
+        return [*self._dense.values(), *(each for _, specs in self._pooled for each in specs)]
 
     def step(self, contribute: Callable[[], Contribution], share: Share, update: Callable[..., Tensor]) -> Tensor:
         """Returns whether the step was applied. All nodes must run one `update`, or they would round differently."""
@@ -52,18 +58,25 @@ class AllReduce:
         return applied
 
     def contribution(self, columns: Columns, share: Share) -> Contribution:
-        gradients, finite, mass = self._steps.gradients(columns, share)
+        pooled: list[tuple[Pooled, Sequence[Tensor]]] = []
+        with keras_compat.overriding_all(
+            self._steps.pooling, "fold", lambda layer, *sums: pooled.append((layer, sums))
+        ):
+            gradients, finite, mass = self._steps.gradients(columns, share)
+        self._pooled = [(layer, list(map(tf.TensorSpec.from_tensor, sums))) for layer, sums in pooled]
         self._is_divided = mass is not None
         for index, gradient in gradients.items():
             weight = self._steps.weights[index]
             kind = self._sparse if isinstance(gradient, tf.IndexedSlices) else self._dense
             kind[index] = tf.TensorSpec(weight.shape, weight.dtype)
         dense = [tf.ensure_shape(gradients[index], like.shape) for index, like in self._dense.items()]
+        if sums := [each for _, own in pooled for each in own]:
+            dense, finite = dense + sums, finite & sums_finite(sums)
         sparse = [(gradients[index].values, tf.cast(gradients[index].indices, tf.int32)) for index in self._sparse]
         return Contribution(finite, pack([~finite, 0.0 if mass is None else mass, *dense], self._steps.dtype), sparse)
 
     def no_contribution(self, finite: bool = True) -> Contribution:
-        size = 2 + sum(each.shape.num_elements() for each in self._dense.values())
+        size = 2 + sum(each.shape.num_elements() for each in self._dense_specs)
         empty = [
             (tf.zeros([0, *each.shape[1:]], each.dtype), tf.zeros([0], tf.int32)) for each in self._sparse.values()
         ]
@@ -73,7 +86,10 @@ class AllReduce:
         """Applies the nodes' combined gradients, unless some node's were not finite."""
 
         def apply() -> None:
-            _, mass, *dense = unpack(summed, [tf.TensorSpec([]), tf.TensorSpec([]), *self._dense.values()])
+            _, mass, *dense = unpack(summed, [tf.TensorSpec([]), tf.TensorSpec([]), *self._dense_specs])
+            dense, sums = dense[: len(self._dense)], iter(dense[len(self._dense) :])
+            for layer, specs in self._pooled:
+                layer.fold(*(next(sums) for _ in specs))
             gradients = dict(sorted(zip([*self._dense, *self._sparse], [*dense, *slices], strict=True)))
             if self._is_divided:
                 gradients = {index: _divide(gradient, mass) for index, gradient in gradients.items()}

@@ -8,10 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamfit.layers.optimizer import merged
 from streamfit.learning import Tensor
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import is_float
-from streamfit.learning.tables import SparseEmbedding, merged
+from streamfit.learning.tables import SparseEmbedding
 
 
 class Averaging:
@@ -30,6 +31,12 @@ class Averaging:
         """Takes loaded weights as those from which changes are measured. Averaging itself keeps that up."""
         for weight, anchor in (*self._dense, *((table.weight.value, anchor) for table, anchor in self._tables)):
             anchor.assign(weight)
+
+    def anchor_rows(self, weight: keras.Variable, rows: tf.IndexedSlices) -> None:
+        """The same for some rows that every node has set to these values."""
+        for variable, anchor in (*self._dense, *((table.weight.value, anchor) for table, anchor in self._tables)):
+            if variable is weight.value:
+                anchor.scatter_update(rows)
 
     def share(self, rows: Tensor) -> Tensor:
         """Returns this node's share of all rows. Unlike a row count, it cannot make a product overflow."""

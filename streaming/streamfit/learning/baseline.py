@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
-from streamfit.learning.objective import is_summed
+from streamfit.learning.objective import has_own_loss, is_summed
 from streamfit.learning.packing import blank_rows, column_specs, label_data, model_data, to_columns
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
@@ -144,9 +144,8 @@ class _Output:
 
 def _outputs_of(model: keras.Model, signature: Signature) -> list[_Output]:
     """Watches Keras pair labels with outputs, in a graph that is never run. Empty if the loss has no baseline."""
-    own_loss = type(model).compute_loss is not keras.Model.compute_loss
     compiled = keras_compat.compiled_loss(model)
-    if own_loss or compiled is None or not compiled.built or not signature.labels:
+    if has_own_loss(model) or compiled is None or not compiled.built or not signature.labels:
         return []
     if any(use.column in signature.ragged for use in signature.labels.values()):
         return []

@@ -10,15 +10,18 @@ import keras
 import tensorflow as tf
 
 from streamfit.config.settings import ModelSettings
+from streamfit.features.choosing import label_columns
+from streamfit.features.columns import raw_dtype
 from streamfit.learning import keras_compat, masking
 from streamfit.learning.inputs import BoundInputs, bind_inputs
 from streamfit.learning.labels import Output, describe_outputs, label_column, match_labels
 from streamfit.learning.models import create_variables
-from streamfit.learning.objective import forward, has_own_step
+from streamfit.learning.objective import forward, has_own_loss, has_own_step
 from streamfit.learning.packing import column_specs, model_data
 from streamfit.learning.probing import Probe
 from streamfit.learning.source_columns import SourceColumns
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import LabelLayout, Padding, Signature, TensorBinding
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import listing, sources
@@ -27,10 +30,18 @@ Value = TypeVar("Value")
 
 
 def bind(
-    model: keras.Model, build: Callable[[], keras.Model], fields: Sequence[Column], settings: ModelSettings
+    model: keras.Model,
+    build: Callable[[], keras.Model],
+    fields: Sequence[Column],
+    settings: ModelSettings,
+    features: Features | None = None,
 ) -> tuple[keras.Model, Signature]:
     """Returns the model to train, which `build` may have made anew, and what it is fed."""
-    source = SourceColumns(fields, settings)
+    if features:
+        columns = label_columns(settings)
+        classes = {columns[output]: each.classes for output, each in features.labels.items() if each.classes}
+        settings = settings.model_copy(update={"classes": classes | settings.classes})
+    source = SourceColumns(fields, settings, features)
     bound = bind_inputs(model, build, source)
     signature = _signature(bound, source, as_list=False)
     if _reads_own_labels(bound.model) and keras.tree.is_nested(signature.layout.names):
@@ -48,7 +59,7 @@ def bind(
 
 
 def _reads_own_labels(model: keras.Model) -> bool:
-    return has_own_step(model) or type(model).compute_loss is not keras.Model.compute_loss
+    return has_own_step(model) or has_own_loss(model)
 
 
 def _trace_loss(model: keras.Model, signature: Signature) -> None:
@@ -95,6 +106,7 @@ def _signature(bound: BoundInputs, source: SourceColumns, as_list: bool) -> Sign
         weight,
         outputs=tuple(output.name for output in outputs),
         widened=bound.widened,
+        features={name: raw_dtype(source.declared[name]) for name in inputs if name in source.declared},
         layout=layout,
     )
     if not bound.lengths:
@@ -138,12 +150,13 @@ class _ColumnList:
         self.columns: list[Column] = []
 
     def use(self, wanted: Column) -> TensorBinding:
+        fill = _shared("fill", self._settings.fill, wanted)
         column = replace(
             wanted,
             dtype=wanted.dtype if wanted.dtype != "bfloat16" else "float32",
             classes=_shared("classes", self._settings.classes, wanted) or (),
-            fill=_shared("fill", self._settings.fill, wanted),
-            fill_non_finite=self._settings.fill_non_finite,
+            fill=wanted.fill if fill is None else fill,
+            fill_non_finite=wanted.fill_non_finite or self._settings.fill_non_finite,
         )
         _refuse_misfit_fill(column)
         shape = (None, *wanted.shape[1:]) if wanted.ragged else wanted.shape

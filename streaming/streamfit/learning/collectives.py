@@ -41,6 +41,13 @@ class Group:
             for each, rows, flat in zip(slices, indices, values, strict=True)
         ]
 
+    def gather_arrays(self, *arrays: np.ndarray) -> list[list[np.ndarray]]:
+        """Each node's arrays, flattened, outside a graph. One message carries the sizes and then the bytes."""
+        sizes = np.array([each.nbytes for each in arrays], np.int64)
+        messages = self.ring.all_gather(np.concatenate([each.ravel().view(np.uint8) for each in (sizes, *arrays)]))
+        nodes = [np.split(each[sizes.nbytes :], each[: sizes.nbytes].view(np.int64).cumsum()) for each in messages]
+        return [[piece.view(each.dtype) for piece, each in zip(node, arrays, strict=False)] for node in nodes]
+
     def _reduce_flat(self, flat: Tensor, merge: str) -> Tensor:
         return tf.numpy_function(lambda mine: self.ring.all_reduce(mine, getattr(np, merge)), [flat], flat.dtype)
 
@@ -51,11 +58,7 @@ class Group:
         return flat[: len(indices)], flat[len(indices) :]
 
     def _concatenate(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        """Joins each array with the other nodes', flattened. One message carries the sizes and then the bytes."""
-        sizes = np.array([each.nbytes for each in arrays], np.int64)
-        messages = self.ring.all_gather(np.concatenate([each.ravel().view(np.uint8) for each in (sizes, *arrays)]))
-        nodes = [np.split(each[sizes.nbytes :], each[: sizes.nbytes].view(np.int64).cumsum()) for each in messages]
-        return [np.concatenate([node[index] for node in nodes]).view(each.dtype) for index, each in enumerate(arrays)]
+        return [np.concatenate(pieces) for pieces in zip(*self.gather_arrays(*arrays), strict=True)]
 
 
 def pack(tensors: Sequence[Tensor], dtype: tf.DType) -> Tensor:

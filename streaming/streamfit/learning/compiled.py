@@ -37,14 +37,20 @@ class CompiledSteps:
     """
 
     def __init__(
-        self, model: keras.Model, signature: Signature, steps: Steps, sizes: Sequence[int], shared: AllReduce | None
+        self,
+        model: keras.Model,
+        signature: Signature,
+        columns: Sequence[tf.TensorSpec],
+        steps: Steps,
+        sizes: Sequence[int],
+        shared: AllReduce | None,
     ) -> None:
         self._model, self._steps = model, steps
         self._indices = IndexWatch(model)
         self._scratch = [*steps.scratch, *seed_states(model)]
         self.sizes = sizes
         try:
-            self.preprocessing = Preprocessing(model, signature, steps.forward)
+            self.preprocessing = Preprocessing(model, signature, columns, steps.forward)
             row_bytes = sum(each.shape[1:].num_elements() * each.dtype.size for each in self.preprocessing.specs)
             self.capacity = max(sizes) * min(max(_CHUNK_BYTES // (max(sizes) * row_bytes), 1), _MOST_STEPS)
             """The rows of a chunk, which is what `many_steps` takes."""

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from streamfit.learning.compiled import CompiledSteps
 from streamfit.protocol.arrays import Rows
+from streamfit.protocol.schedule import steps_alone
 
 Run = Callable[[Rows, np.ndarray, int], np.ndarray]
 """Takes rows, a step plan (see `Schedule`) and the first step's number.
@@ -23,14 +24,7 @@ _CALL_SECONDS = 0.5
 def in_chunks(run: Run, capacity: int, rows: Rows, step_plan: np.ndarray, first: int) -> np.ndarray:
     """Runs at most `capacity` rows at a time, or one step if that has more."""
     chunks = _chunks(step_plan, capacity)
-    return np.concatenate([run(*_only(rows, step_plan[begin:end]), first + begin) for begin, end in chunks])
-
-
-def _only(rows: Rows, step_plan: np.ndarray) -> tuple[Rows, np.ndarray]:
-    """The rows of these steps, and their plan for those."""
-    plan, start = step_plan.copy(), int(step_plan[0, 0])
-    plan[:, 0] -= start
-    return [each[start : start + plan[:, 1].sum()] for each in rows], plan
+    return np.concatenate([run(*steps_alone(rows, step_plan[begin:end]), first + begin) for begin, end in chunks])
 
 
 def _chunks(step_plan: np.ndarray, capacity: int) -> Iterator[tuple[int, int]]:
@@ -70,7 +64,7 @@ class FastLoop:
                 self._count(done * sizes[index], done, first + index + done - 1)
                 index += done
             if done < wanted or not wanted:
-                losses.append(self._plain(*_only(rows, step_plan[index : index + 1]), first + index))
+                losses.append(self._plain(*steps_alone(rows, step_plan[index : index + 1]), first + index))
                 index += 1
         return np.concatenate(losses)
 

@@ -13,12 +13,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.features.columns import column_of
+from streamfit.layers import IdEmbedding
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.packing import pack_inputs
 from streamfit.learning.probing import Lengths, Probe
 from streamfit.learning.source_columns import SourceColumns
 from streamfit.learning.whole_numbers import only_becomes_float, only_becomes_integer
 from streamfit.protocol.errors import ConfigError, InputError
+from streamfit.protocol.features import Feature
 from streamfit.protocol.schema import Packing
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import listing
@@ -71,7 +74,7 @@ def _bind_declared(model: keras.Model, source: SourceColumns) -> BoundInputs:
         outputs = outputs[0]  # as a call returns it
     bound = BoundInputs(model, "declared", columns, outputs)
     open_ended = {
-        name: source.ragged(columns[name], tuple(tensor.shape[2:]))
+        name: columns[name] if columns[name].ragged else source.ragged(columns[name], tuple(tensor.shape[2:]))
         for name, tensor in tensors.items()
         if tensor.shape[1:2] == (None,) and None not in tensor.shape[2:] and not columns[name].parts
     }
@@ -105,6 +108,8 @@ def _declared_tensors(model: keras.Model, source: SourceColumns) -> dict[str, Te
 def _declared_column(name: str, tensor: Tensor, count: int, source: SourceColumns) -> Column:
     """The column for one input. Where the input's shape is open, it has the shape that the data suggests."""
     shape = tuple(tensor.shape[1:])
+    if name in source.declared:
+        return _feature_column(name, tensor, source.declared[name])
     unnamed = _UNNAMED.fullmatch(name) and not source.get(name)
     if count == 1 and unnamed and len(shape) > 1 and (picture := source.picture(math.prod(n or 0 for n in shape))):
         column = Column(picture, tensor.dtype, ())
@@ -123,6 +128,18 @@ def _declared_column(name: str, tensor: Tensor, count: int, source: SourceColumn
     if None not in shape:
         column = replace(column, shape=shape)
     return replace(column, bounds=_id_bounds(tensor))
+
+
+def _feature_column(name: str, tensor: Tensor, feature: Feature) -> Column:
+    """The Input may be any that holds the feature's values: one value may also have the shape (1,)."""
+    column, shape = column_of(name, feature), tuple(tensor.shape[1:])
+    fits = shape == (None,) if column.ragged else None not in shape and math.prod(shape) == column.size
+    if not fits or not (tensor.dtype == "string" if column.dtype == "string" else "float" in tensor.dtype):
+        raise ConfigError(
+            f"The Input for the {feature.kind} feature {name!r} takes {tensor.dtype}{list(shape)}, and must take "
+            f"{column.dtype}{[None] if column.ragged else list(column.shape)}. streamfit.layers.inputs makes them all."
+        )
+    return column if column.ragged else replace(column, dtype=tensor.dtype, shape=shape)
 
 
 def _full_shape(tensor: Tensor, column: Column) -> tuple[int, ...]:
@@ -174,7 +191,8 @@ def _guesses(model: keras.Model, source: SourceColumns) -> Iterator[tuple[Packin
     is_single = len(source.features) < 2
     if is_single:
         source.joined("features", "float32")  # refuses a source with no feature
-    named = {name: _as_found(source.require(name), source) for name in source.features}
+    found = {name: Column(name, "") if name in source.declared else source.require(name) for name in source.features}
+    named = {name: _as_found(field, source) for name, field in found.items()}
     with_lists = named | _list_columns(named, source)
     with_floats = {
         name: replace(each, dtype="float32") if _may_be_float(each, source) else each for name, each in named.items()
@@ -193,6 +211,9 @@ def _guesses(model: keras.Model, source: SourceColumns) -> Iterator[tuple[Packin
 
 
 def _as_found(field: Column, source: SourceColumns) -> Column:
+    if field.name in source.declared:
+        column = column_of(field.name, source.declared[field.name])
+        return replace(column, shape=column.shape or (1,))
     if field.name in source.settings.classes or (field.dtype == "int64" and not field.shape):
         dtype = "int64"
     elif field.dtype in ("string", *_NO_TENSOR):
@@ -205,9 +226,9 @@ def _as_found(field: Column, source: SourceColumns) -> Column:
 def _list_columns(columns: Columns, source: SourceColumns) -> Columns:
     """The columns that hold lists, made ragged."""
     return {
-        name: source.ragged(column, column.shape[1:])
+        name: column if column.ragged else source.ragged(column, column.shape[1:])
         for name, column in columns.items()
-        if not column.parts and source.require(column.name).shape
+        if (column.ragged if name in source.declared else not column.parts and source.require(column.name).shape)
     }
 
 
@@ -257,7 +278,7 @@ def _retyped_columns(bound: BoundInputs, source: SourceColumns) -> Columns:
     """The whole-number columns whose guessed type is not the one that the model turns them into."""
     whole = [name for name, column in bound.columns.items() if _may_be_float(column, source)]
     # A float32 holds the ids of any embedding's table, but not those that are looked up or hashed.
-    kinds = (keras.layers.IntegerLookup, keras.layers.Hashing)
+    kinds = (keras.layers.IntegerLookup, keras.layers.Hashing, IdEmbedding)
     takes_any_id = any(isinstance(layer, kinds) for layer in keras_compat.all_layers(bound.model))
     lists = _list_columns(bound.columns, source) if takes_any_id else {}
     rounded = [name for name, each in lists.items() if each.dtype == "float32"]

@@ -203,6 +203,15 @@ def wrapping_calls(layers: Sequence[keras.Layer], wrapper: Callable[..., Tensor]
 
 
 @contextmanager
+def overriding_all(layers: Sequence[keras.Layer], method: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Within the block, `replacement` stands in for that method of these layers. It gets the layer first."""
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(_overriding(layer, method, partial(replacement, layer)))
+        yield
+
+
+@contextmanager
 def _overriding(owner: object, method: str, replacement: Callable[..., Any]) -> Iterator[None]:
     earlier = {name: value for name, value in vars(owner).items() if name == method}
     vars(owner)[method] = replacement

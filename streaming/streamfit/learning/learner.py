@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import keras
 import numpy as np
@@ -13,6 +15,8 @@ from streamfit.learning import keras_compat
 from streamfit.learning.baseline import Baseline
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import SavedValues
+from streamfit.learning.id_columns import IdColumns
+from streamfit.learning.id_tables import IdTables
 from streamfit.learning.loop import Loop
 from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.naming import inner_optimizer
@@ -22,6 +26,7 @@ from streamfit.learning.state import Arrays, ModelState
 from streamfit.learning.tables import find_tables
 from streamfit.learning.trial import choose_timed, choose_untimed
 from streamfit.protocol.arrays import Rows
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import BaselineLoss, LoopChoice, StepLoss, TrainingReport
 from streamfit.store.deltas import MOST_SHARE, delta_name
@@ -39,17 +44,20 @@ class Learner:
         settings: ModelSettings,
         group: Group,
         sync_every: int,
+        features: Features | None = None,
     ) -> None:
         create_variables(model, signature)
         self.model = model
         self._signature = signature
         self._settings = settings
         self._tables = find_tables(model, settings.lazy_adam)
-        self._loop = Loop(model, signature, group, settings.batch_size, sync_every, self._tables)
+        self._id_columns = IdColumns(model, signature)
+        self._loop = Loop(model, signature, group, settings.batch_size, sync_every, self._tables, self._id_columns)
+        self._ids = IdTables(model, self._id_columns, group, self._tables, self._loop.anchor_rows)
         self._scores = Scores(model, settings.score_window)
         self._baseline = Baseline(model, signature, settings.batch_size)
         self._is_summed = is_summed(model)
-        self._state = ModelState(model, signature, fields)
+        self._state = ModelState(model, signature, fields, features)
         self.record = self._state.record
         self._has_saved_keys = True
         """Whether the last state that was loaded or frozen has this model's keys, as the base of a delta must."""
@@ -68,11 +76,11 @@ class Learner:
 
     def freeze(self, delta: int | None = None) -> dict[str, dict[str, np.ndarray]]:
         """Returns the state to commit, by part. With a number it is that delta, unless that would save little."""
-        unsaved = [(table, table.unsaved()) for table in self._tables if delta and self._has_saved_keys]
-        changed = sum(len(rows) * (1 + each.shape[1]) for table, rows in unsaved for each in table.variables)
-        if changed >= MOST_SHARE * sum(math.prod(each.shape) for table in self._tables for each in table.variables):
+        unsaved = self._unsaved() if delta and self._has_saved_keys else []
+        changed = sum(len(rows) * (1 + each.shape[1]) for each, rows in unsaved)
+        if changed >= MOST_SHARE * sum(math.prod(each.shape) for each, _ in unsaved):
             unsaved = []
-        parts = self._state.freeze({id(each): rows for table, rows in unsaved for each in table.variables})
+        parts = self._state.freeze({id(each): rows for each, rows in unsaved})
         parts["training"] |= self._scores.save()
         if self._built_rate is not None:
             parts["training"]["built_learning_rate"] = self._built_rate
@@ -114,7 +122,8 @@ class Learner:
 
     def run(self, columns: Rows, step_plan: np.ndarray, first_step: int) -> None:
         """Makes the steps that `Schedule` has planned on these rows."""
-        losses = self._run(columns, step_plan, first_step).astype(np.float64)
+        run = partial(self._ids.train, self._run) if self._learns else self._run
+        losses = run(columns, step_plan, first_step).astype(np.float64)
         if self._learns:
             self._baseline.add(columns)
         if self._is_summed:  # as for a whole minibatch, so that steps can be compared
@@ -135,6 +144,7 @@ class Learner:
             dropped_steps=dropped_steps,
             finite=bool(finite),
             baseline=BaselineLoss(*baseline) if baseline else None,
+            id_tables=self._ids.totals(),
             metric_names=tuple(self._scores.names),
             step_losses=[StepLoss(*step) for run in self._losses for step in run.tolist()],
         )
@@ -151,13 +161,22 @@ class Learner:
             return choice
         loop = self._loop
         if loop.shares_work:
-            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, self._tables, loop.shares_steps)
-        return choose_timed(loop, sample, state, self._tables)
+            shared = (self._tables, self._id_columns, loop.shares_steps)
+            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, *shared)
+        return choose_timed(loop, self._ids.looked_up(sample), state, self._tables)
+
+    def _unsaved(self) -> list[tuple[Any, Any]]:
+        """Each variable or array that is committed by the row, with the rows that have changed."""
+        by_table = [(table.variables, table.unsaved()) for table in self._tables]
+        unsaved = [(each, rows) for variables, rows in by_table for each in variables]
+        return unsaved + [(each.entries, np.flatnonzero(each.unsaved).astype(np.int32)) for each in self._ids.maps]
 
     def _mark_saved(self, has_saved_keys: bool) -> None:
         self._has_saved_keys = has_saved_keys
         for table in self._tables:
             table.mark_saved()
+        for each in self._ids.maps:
+            each.unsaved[:] = False
 
     def _undo_scoring(self) -> None:
         self._before_scoring.restore()

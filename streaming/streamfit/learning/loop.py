@@ -17,9 +17,10 @@ from streamfit.learning.collectives import Group
 from streamfit.learning.compiled import CompiledSteps, loss_totals
 from streamfit.learning.fast_loop import FastLoop, Run, in_chunks
 from streamfit.learning.guard import all_finite, either
+from streamfit.learning.id_columns import IdColumns
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Share
-from streamfit.learning.packing import Columns, blank_rows, column_specs, to_columns
+from streamfit.learning.packing import Columns, column_specs, to_columns
 from streamfit.learning.preprocessing import NotCompilableError
 from streamfit.learning.steps import Steps
 from streamfit.learning.tables import SparseEmbedding
@@ -41,6 +42,7 @@ class Loop:
         batch_size: int,
         sync_every: int,
         tables: Sequence[SparseEmbedding],
+        ids: IdColumns,
         shares_steps: bool = False,
     ) -> None:
         """With `shares_steps`, a node alone makes its steps as it would among others."""
@@ -53,14 +55,15 @@ class Loop:
         self.usual_rows = -(-batch_size // group.size)
         self._sizes = sorted({max(batch_size // group.size, 1), self.usual_rows})
         self._specs = column_specs(signature)
-        self._steps = Steps(model, signature, blank_rows(signature, 2), tables)
+        self._training_specs = [*self._specs, *ids.specs]
+        self._steps = Steps(model, signature, ids, tables)
         self._shared = AllReduce(self._steps, group) if self.shares_steps else None
         self._seeds = seed_states(model)
         self._graphs: dict[object, Any] = {}
         self._tables = tables
         drifting = (model.trainable_weights, tables) if self._averages else ((), ())
         self._averaging = Averaging(group, self._steps.dtype, *drifting)
-        self.anchor = self._averaging.anchor
+        self.anchor, self.anchor_rows = self._averaging.anchor, self._averaging.anchor_rows
         with tf.device("CPU:0"):
             self._plain_steps = tf.Variable(0, dtype=tf.int64)
             self._tally = tf.Variable([0, 0, 0], dtype=tf.int64)  # rows learned, rows dropped, steps dropped
@@ -90,7 +93,10 @@ class Loop:
         return self._compiled if isinstance(self._compiled, str) else None
 
     def trainer(self, xla: bool, check_every_step: bool) -> Run:
-        """Gives the plain graph whatever `xla` says, if there is an obstacle or every step is to be checked."""
+        """Gives the plain graph whatever `xla` says, if there is an obstacle or every step is to be checked.
+
+        Unlike a scorer's, its rows end in those of `IdColumns`.
+        """
         if not xla or check_every_step or isinstance(compiled := self._compiled, str):
             return self._fed(self.plain_graph(check_every_step))
         together = self._shared and self._fed(self._graph("xla", partial(self._train_together, compiled, False)))
@@ -99,8 +105,8 @@ class Loop:
     def scorer(self, in_training_mode: bool) -> Run:
         """It learns nothing, and needs no other node."""
         score = self._steps.score_in_training_mode if in_training_mode else self._steps.score_only
-        graph = self._graph(("score", in_training_mode), partial(self._each_step, partial(self._alone, score), False))
-        return self._fed(graph)
+        run = partial(self._each_step, partial(self._alone, score), False)
+        return self._fed(self._graph(("score", in_training_mode), run, self._specs))
 
     def plain_graph(self, check_every_step: bool) -> Any:
         if self._shared:
@@ -111,7 +117,9 @@ class Loop:
     @cached_property
     def _compiled(self) -> CompiledSteps | str:
         try:
-            return CompiledSteps(self._model, self._signature, self._steps, self._sizes, self._shared)
+            return CompiledSteps(
+                self._model, self._signature, self._training_specs, self._steps, self._sizes, self._shared
+            )
         except NotCompilableError as error:
             return str(error)
 
@@ -129,12 +137,13 @@ class Loop:
         average_every = self._sync_every if self._averages else None
         return FastLoop(self._compiled, self._fed(self.plain_graph(False)), count, average_every)
 
-    def _fed(self, graph: Callable[[Columns, np.ndarray, int], Tensor]) -> Run:
-        return lambda rows, step_plan, first: graph(to_columns(rows, self._specs), step_plan, first).numpy()
+    def _fed(self, graph: Any) -> Run:
+        specs = graph.input_signature[0]
+        return lambda rows, step_plan, first: graph(to_columns(rows, specs), step_plan, first).numpy()
 
-    def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any]) -> Any:
+    def _graph(self, key: object, run: Callable[[Columns, Any, Any], Any], specs: list[Any] | None = None) -> Any:
         if key not in self._graphs:
-            signature = [self._specs, tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([], tf.int32)]
+            signature = [specs or self._training_specs, tf.TensorSpec([None, 4], tf.int32), tf.TensorSpec([], tf.int32)]
             self._graphs[key] = tf.function(lambda *each: run(*each), input_signature=signature, autograph=False)
         return self._graphs[key]
 

@@ -2,25 +2,56 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from streamfit.config.settings import ModelSettings, Settings
+from streamfit.config.validation import nearest
 from streamfit.learning import keras_compat
 from streamfit.learning.objective import has_own_step
 from streamfit.learning.packing import blank_rows, model_data
 from streamfit.protocol.errors import ConfigError, ModelError
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Signature
 
 
-def build_model(builder: Callable[[], Any], seed: int) -> keras.Model:
+def takes_features(builder: Callable[..., Any]) -> bool:
+    """A parameter of that name with a default other than None is the builder's own affair."""
+    parameter = inspect.signature(builder).parameters.get("features")
+    return parameter is not None and parameter.default in (parameter.empty, None)
+
+
+def check_arguments(builder: Callable[..., Any], settings: Settings) -> None:
+    """Refuses options that the builder does not take, and features or a task that it would not be given."""
+    signature, name = inspect.signature(builder), getattr(builder, "__name__", "the builder")
+    options, is_given = settings.model.options, takes_features(builder)
+    if not is_given and (settings.features or settings.model.task):
+        key = "[features]" if settings.features else "`task`"
+        raise ConfigError(
+            f"`{name}` has no parameter `features`, so {key} would have no effect. Add one, or drop that."
+        )
+    known = [key for key in signature.parameters if not (is_given and key == "features")]
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
+    if unknown := [key for key in options if key not in known and (key == "features" or not takes_any)]:
+        hint = nearest(unknown[0], known) or f" It takes {', '.join(known) or 'none'}."
+        raise ConfigError(f"model.options: `{name}` has no option `{unknown[0]}`.{hint}")
+    try:
+        signature.bind(**options, **{"features": None} if is_given else {})
+    except TypeError as error:
+        raise ConfigError(f"`{name}` cannot be called: {error}. [model.options] holds its arguments.") from None
+
+
+def build_model(builder: Callable[..., Any], settings: ModelSettings, features: Features | None = None) -> keras.Model:
     """Gives the same model each time, as far as the builder takes its randomness from Keras."""
     keras_compat.allow_any_names()
     keras.utils.clear_session(free_memory=False)
-    keras.utils.set_random_seed(seed)
-    model = builder()
+    keras.utils.set_random_seed(settings.seed)
+    model = builder(**copy.deepcopy(settings.options), **{} if features is None else {"features": features})
     name = getattr(builder, "__name__", "the builder")
     if not isinstance(model, keras.Model):
         raise ModelError(f"`{name}` returned {type(model).__name__}, not a Keras 3 model.")

@@ -9,7 +9,9 @@ from functools import cache
 from typing import Any
 
 import keras
+import numpy as np
 
+from streamfit.layers import IdEmbedding
 from streamfit.learning import keras_compat
 from streamfit.learning.wiring import Places, Wiring, columns_reaching, digest, has_vocabulary
 from streamfit.protocol.schema import Signature
@@ -30,6 +32,8 @@ class Layout:
         self._columns_reaching = cache(lambda: columns_reaching(model, signature) if len(columns) > 1 else {})
         self.entries: list[Entry] = []
         self.variables: dict[str, keras.Variable] = {}
+        self.arrays: dict[str, np.ndarray] = {}
+        """The state of id maps, which no variable holds."""
         self._keys: dict[int, str] = {}
         self._taken: Counter[str] = Counter()
         self._roles: dict[int, Role] = {id(each): "seed" for each in seed_states(model)}
@@ -47,6 +51,10 @@ class Layout:
                 name = "" if _AUTOMATIC_VARIABLE.fullmatch(variable.name) else variable.name
                 step, traits = _place(name, variable.name, locations.get(id(variable), ("variables", 0)))
                 self._add_variable(variable, self._roles[id(variable)], key, step, **traits)
+        if isinstance(layer, IdEmbedding):
+            for name, array in (("ids", layer.map.entries), ("counters", layer.map.counters)):
+                self.arrays[step := self._key(key, f"({name})")] = array
+                self.entries.append(Entry(key=step, role="weight", holds=type_and_shape(array), name=name))
         if has_vocabulary(layer):
             step = self._key(key, "(vocabulary)")
             self.entries.append(Entry(key=step, role="vocabulary", holds=vocabulary_hash(layer), name="vocabulary"))
@@ -92,7 +100,9 @@ class Layout:
     def _add_optimizer(self, optimizer: keras.Optimizer) -> None:
         inner = inner_optimizer(optimizer)
         self.entries.append(Entry(key=OPTIMIZER, role="layer", holds=type(inner).__name__, name="optimizer"))
-        slots = {id(slot): (weight, name) for each in (optimizer, inner) for slot, weight, name in _slots(each)}
+        slots = {
+            id(slot): (weight, name) for each in (optimizer, inner) for slot, weight, name in optimizer_slots(each)
+        }
         for variable in optimizer.variables:
             weight, name = slots.get(id(variable), (None, variable.name))
             if id(weight) in self._keys:
@@ -130,7 +140,7 @@ def inner_optimizer(optimizer: keras.Optimizer) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def type_and_shape(variable: keras.Variable) -> str:
+def type_and_shape(variable: keras.Variable | np.ndarray) -> str:
     return f"{variable.dtype}{list(variable.shape)}"
 
 
@@ -179,7 +189,7 @@ def _locations(layer: keras.Layer) -> dict[int, Location]:
     }
 
 
-def _slots(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, keras.Variable, str]]:
+def optimizer_slots(optimizer: keras.Optimizer) -> Iterator[tuple[keras.Variable, keras.Variable, str]]:
     """Each slot with its weight and its name. A later answer for a slot beats an earlier one.
 
     Keras names most slots after their weight's path, which need not be unique, and keeps most in a list by weight.

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from streamfit.layers.model import OnlineModel
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.masking import mask_outputs
 from streamfit.protocol.errors import ConfigError
@@ -67,6 +68,11 @@ def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Tensor, share
 
 def has_own_step(model: keras.Model) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def has_own_loss(model: keras.Model) -> bool:
+    """Whether its loss may be other than the compiled one."""
+    return type(model).compute_loss not in (keras.Model.compute_loss, OnlineModel.compute_loss)
 
 
 def is_summed(model: keras.Model) -> bool:

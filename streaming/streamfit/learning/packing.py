@@ -87,6 +87,11 @@ def padded_length(signature: Signature, use: TensorBinding, longest: Tensor) -> 
 
 def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tuple[Any, Any, Any]:
     """The inputs, labels and sample weights that the columns hold."""
+    return model_inputs(model, signature, columns), *label_data(signature, columns)
+
+
+def model_inputs(model: keras.Model, signature: Signature, columns: Columns) -> Any:
+    """The inputs alone. It reads no other column."""
 
     def model_input(use: TensorBinding) -> Tensor:
         tensor = _bound(signature, columns, use)
@@ -95,7 +100,7 @@ def model_data(model: keras.Model, signature: Signature, columns: Columns) -> tu
         return tensor
 
     inputs = {name: model_input(use) for name, use in signature.inputs.items()}
-    return pack_inputs(model, signature.packing, inputs), *label_data(signature, columns)
+    return pack_inputs(model, signature.packing, inputs)
 
 
 def label_data(signature: Signature, columns: Columns) -> tuple[Any, Any]:

@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from streamfit.learning import Tensor, keras_compat
-from streamfit.learning.packing import Columns, column_specs, to_columns
+from streamfit.learning.packing import Columns, to_columns
 from streamfit.learning.row_mixing import mixing_operation
-from streamfit.protocol.arrays import Rows, Texts
+from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
 _LAYERS = (
@@ -33,12 +33,16 @@ class NotCompilableError(Exception):
 class Preprocessing:
     """Cuts a step in two. It records what those layers give in a trace of `step`, and later plays that back to them."""
 
-    def __init__(self, model: keras.Model, signature: Signature, step: Callable[[Columns], object]) -> None:
-        if signature.ragged:
-            name = signature.columns[signature.ragged[0]].name
-            raise NotCompilableError(f"the lists of `{name}` vary in length, and XLA would compile again for each")
-        self._columns = column_specs(signature)
+    def __init__(
+        self,
+        model: keras.Model,
+        signature: Signature,
+        columns: Sequence[tf.TensorSpec],
+        step: Callable[[Columns], object],
+    ) -> None:
+        self._columns = list(columns)
         self._layers = [each for each in keras_compat.all_layers(model) if _is_ahead(each)]
+        _require_fixed_lengths(signature, columns, has_other_layers=bool(self._layers))
         self._calls: list[tuple[keras.Layer, Tensor]] = []
         """Each use of such a layer, with its result in the recording."""
         if self._layers:
@@ -59,9 +63,9 @@ class Preprocessing:
         tensors = [*numbers, *(self._graph(*(columns[index] for index in self._read)) if self._calls else ())]
         return [tf.ensure_shape(each, spec.shape) for each, spec in zip(tensors, self.specs, strict=True)]
 
-    def of_arrays(self, rows: Rows) -> list[np.ndarray]:
+    def of_arrays(self, rows: Rows) -> list[Any]:
         """The same for a node's own arrays, whose numbers keep their types."""
-        numbers = [each for each in rows if not isinstance(each, Texts)]
+        numbers = [each for each, spec in zip(rows, self._columns, strict=True) if spec.dtype != tf.string]
         if not self._calls:
             return numbers
         read = to_columns([rows[index] for index in self._read], [self._columns[index] for index in self._read])
@@ -72,7 +76,9 @@ class Preprocessing:
         """Yields the columns for a trace of one step on these rows. Its strings are blank, and must lead nowhere."""
         rest, uses, rows = deque(prepared), deque(self._calls), prepared[0].shape[0]
         columns = [
-            tf.zeros([rows, *each.shape[1:]], tf.string) if each.dtype == tf.string else rest.popleft()
+            tf.zeros([rows, *(size or 1 for size in each.shape[1:])], tf.string)
+            if each.dtype == tf.string
+            else rest.popleft()
             for each in self._columns
         ]
 
@@ -102,6 +108,21 @@ class Preprocessing:
 
         with keras_compat.wrapping_calls(self._layers, record):
             step(columns)
+
+
+def _require_fixed_lengths(signature: Signature, columns: Sequence[tf.TensorSpec], has_other_layers: bool) -> None:
+    """Lists of strings may vary if they can only reach id tables, and those make lists of one length of them."""
+    id_columns = columns[len(signature.columns) + len(signature.ragged) :]
+    is_unfixed = not all(each.shape[1:].is_fully_defined() for each in id_columns)
+    for column in (signature.columns[index] for index in signature.ragged):
+        if column.dtype != "string" or has_other_layers or is_unfixed or not id_columns:
+            raise NotCompilableError(
+                f"the lists of `{column.name}` vary in length, and XLA would compile again for each"
+            )
+    if is_unfixed:
+        raise NotCompilableError(
+            "the ids that an IdEmbedding gets vary in number, and XLA would compile again for each"
+        )
 
 
 def _is_ahead(layer: keras.Layer) -> bool:

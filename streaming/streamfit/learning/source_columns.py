@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from streamfit.config.settings import ALL_INPUTS, DEFAULT_MAX_LENGTH, ModelSettings
 from streamfit.protocol.errors import InputError
+from streamfit.protocol.features import Feature, Features
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import find_column, listing
 
@@ -14,12 +15,14 @@ from streamfit_connectors.records.names import find_column, listing
 class SourceColumns:
     """The columns that the source has, and the settings that say how to read them."""
 
-    def __init__(self, fields: Sequence[Column], settings: ModelSettings) -> None:
+    def __init__(self, fields: Sequence[Column], settings: ModelSettings, features: Features | None) -> None:
         self.settings = settings
+        self.declared: Mapping[str, Feature] = features or {}
+        """The features that the builder was given."""
         self.fields = {field.name: field for field in fields}
         spoken_for = {find_column(name, self.fields) for name in (*settings.labels, settings.weight) if name}
         chosen = (settings.inputs,) if isinstance(settings.inputs, str) else settings.inputs
-        self.features = list(chosen or (name for name in self.fields if name not in spoken_for))
+        self.features = list(self.declared or chosen or (name for name in self.fields if name not in spoken_for))
         # Labels that leave no other column are an autoencoder's. One lone number is more likely a mistake.
         if not self.features and sum(field.size for field in map(self.get, settings.labels) if field) > 1:
             self.features = list(settings.labels)

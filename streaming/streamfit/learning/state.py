@@ -9,10 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from streamfit.layers import IdEmbedding
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.naming import Layout, inner_optimizer, seed_states, type_and_shape, vocabulary_hash
 from streamfit.learning.roles import column_roles
 from streamfit.learning.wiring import has_vocabulary
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.store import fingerprint
 from streamfit.store.deltas import ROWS
@@ -25,16 +27,19 @@ Arrays = Mapping[str, np.ndarray]
 class ModelState:
     """The weights, optimizer slots and random state of a model whose variables all exist."""
 
-    def __init__(self, model: keras.Model, signature: Signature, fields: Fields) -> None:
+    def __init__(self, model: keras.Model, signature: Signature, fields: Fields, features: Features | None) -> None:
         self._model = model
         layout = Layout(model, signature)
-        self.variables = layout.variables
+        self.variables, self._arrays = layout.variables, layout.arrays
         self.record = ModelRecord(
-            fields=fields, fingerprint=column_roles(model, signature), layout=tuple(layout.entries)
+            fields=fields,
+            features=None if features is None else features.to_json(),
+            fingerprint=column_roles(model, signature),
+            layout=tuple(layout.entries),
         )
 
     def freeze(self, rows: Mapping[int, Tensor]) -> dict[str, dict[str, np.ndarray]]:
-        """Returns each part's arrays, which later steps leave alone. `rows` limits some variables, by their ids.
+        """Returns each part's arrays, which later steps leave alone. `rows` limits some of them, by their ids.
 
         The weights are a part of their own, whose hash names the model.
         """
@@ -51,10 +56,14 @@ class ModelState:
             part[entry.key] = np.asarray(
                 memoryview(tf.bitcast(value, tf.uint16) if value.dtype == tf.bfloat16 else value)
             )
+        for key, array in self._arrays.items():
+            chosen = rows.get(id(array))
+            parts["model"] |= {key: array.copy()} if chosen is None else {key: array[chosen], key + ROWS: chosen}
         return parts
 
     def load(self, saved: ModelRecord, arrays: Arrays) -> bool:
         """Assigns every variable, or raises ConfigError. Returns whether all were saved under their present keys."""
+        keys: dict[str, str] = {}
         if saved.layout:
             keys = match(saved, self.record)
             sources = [(keys[key], variable) for key, variable in self.variables.items()]
@@ -62,15 +71,21 @@ class ModelState:
             sources = self._by_position(saved)
         for key, variable in sources:
             variable.value.assign(arrays[key].view(variable.value.dtype.as_numpy_dtype))
+        for key, array in self._arrays.items():
+            array[:] = arrays[keys[key]]
         for layer in keras_compat.all_layers(self._model):
             if isinstance(layer, keras.layers.Normalization) and layer.built:
                 layer.finalize_state()  # it computes with copies of its weights
-        return all(self.variables.get(key) is variable for key, variable in sources)
+            elif isinstance(layer, IdEmbedding):
+                layer.map.reindex()
+        same_variables = all(self.variables.get(key) is variable for key, variable in sources)
+        return same_variables and all(keys[key] == key for key in self._arrays)
 
     def _by_position(self, saved: ModelRecord) -> list[tuple[str, keras.Variable]]:
         """For formats 1 and 2, which number the variables in Keras's order and list them in the fingerprint."""
         model = self._model
         groups = {"weight": model.weights, "optimizer": model.optimizer.variables, "seed": seed_states(model)}
+        fingerprint.refuse_changes([f"{key}: was absent" for key in self._arrays])
         weights, slots, seeds = ([[each.path, type_and_shape(each)] for each in group] for group in groups.values())
         layers = keras_compat.all_layers(model)
         built = {

@@ -8,11 +8,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from streamfit.layers.base import Pooled
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.guard import SavedValues, all_finite, either, is_float, only_if, sums_finite, written_by
+from streamfit.learning.id_columns import IdColumns
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Loss, Share, forward, has_own_step
-from streamfit.learning.packing import Columns, model_data
+from streamfit.learning.packing import Columns, blank_rows, model_data
 from streamfit.learning.tables import SparseEmbedding
 from streamfit.protocol.schema import Signature
 
@@ -21,10 +23,13 @@ class Steps:
     """The kinds of step. Each returns whether it was applied. They are traced, never run eagerly."""
 
     def __init__(
-        self, model: keras.Model, signature: Signature, sample: Columns, tables: Sequence[SparseEmbedding]
+        self, model: keras.Model, signature: Signature, ids: IdColumns, tables: Sequence[SparseEmbedding]
     ) -> None:
         self._model = model
         self._signature = signature
+        self._ids = ids
+        sample = blank_rows(signature, 2)
+        self.pooling = [each for each in keras_compat.all_layers(model) if isinstance(each, Pooled)]
         self.weights = model.trainable_weights
         self._tables = {id(table.weight): table for table in tables}
         self._own = has_own_step(model)
@@ -83,7 +88,8 @@ class Steps:
 
     def _score(self, columns: Columns, share: Share | None = None) -> Loss:
         data = model_data(self._model, self._signature, columns)
-        return forward(self._model, *data, tf.shape(columns[0])[0], share)
+        with self._ids.played_back(columns):
+            return forward(self._model, *data, tf.shape(columns[0])[0], share)
 
     def gradients(self, columns: Columns, share: Share | None) -> tuple[dict[int, Tensor], Tensor, Tensor]:
         """The gradients by their places in `weights`, whether all is finite, and `Loss.mass`."""
@@ -117,7 +123,7 @@ class Steps:
         data = model_data(self._model, self._signature, columns)
         tracker = keras_compat.loss_tracker(self._model)
         counted = tracker.count.value.read_value()
-        with keras_compat.counting_rows(self._model, tf.shape(columns[0])[0]):
+        with keras_compat.counting_rows(self._model, tf.shape(columns[0])[0]), self._ids.played_back(columns):
             logs = step(keras.utils.pack_x_y_sample_weight(*data))
         if not isinstance(logs, dict) or "loss" not in logs:
             return tf.constant(True)

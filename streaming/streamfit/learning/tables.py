@@ -10,6 +10,7 @@ from collections.abc import Callable
 import keras
 import tensorflow as tf
 
+from streamfit.layers.optimizer import OnlineAdagrad, merged, row_rule
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.objective import has_own_step
 from streamfit.protocol.errors import ConfigError
@@ -53,13 +54,8 @@ _RULES: dict[type, Rule] = {
     keras.optimizers.SGD: _sgd,
     keras.optimizers.Adagrad: _adagrad,
     keras.optimizers.Adam: _lazy_adam,
+    OnlineAdagrad: _adagrad,
 }
-
-
-def merged(indices: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
-    """The distinct rows, and a way to sum values by them. A scatter's sums would vary between nodes."""
-    rows, places = tf.unique(tf.cast(indices, tf.int32))
-    return rows, lambda each: tf.math.unsorted_segment_sum(each, places, tf.size(rows))
 
 
 class SparseEmbedding:
@@ -69,10 +65,15 @@ class SparseEmbedding:
         self._optimizer = optimizer
         self._rule = _RULES[type(optimizer)]
         self.weight = keras_compat.embedding_weight(layer)
-        self.slots = keras_compat.slots_of(optimizer, self.weight)
+        self._own_rule = row_rule(self.weight)
+        if isinstance(optimizer, OnlineAdagrad):
+            self.slots: list[keras.Variable] = [] if self._own_rule else [optimizer.accumulator_of(self.weight)]
+        else:
+            self.slots = keras_compat.slots_of(optimizer, self.weight)
+        self._needs_sums = self._rule is _lazy_adam or bool(self._own_rule)
         with tf.device("CPU:0"):
             self.marks = tf.Variable(tf.zeros([layer.input_dim], tf.uint8), trainable=False)
-        if self._rule is _lazy_adam:
+        if self._needs_sums:
             self._places = tf.Variable(tf.zeros([layer.input_dim], tf.int32), trainable=False)
             """For each row, one of its places among the ids of the last step that used it."""
 
@@ -94,7 +95,7 @@ class SparseEmbedding:
         rows, values = tf.cast(gradient.indices, tf.int32), gradient.values
         if not in_xla:
             self._update(*merged(rows), values)
-        elif self._rule is _lazy_adam:
+        elif self._needs_sums:
             self._update(rows, self._summing(rows), values)
         else:  # XLA scatters in order, so the uses of a row need no merging
             for accumulator in self.slots:
@@ -106,8 +107,12 @@ class SparseEmbedding:
     def _update(self, rows: Tensor, summed: Callable[[Tensor], Tensor], values: Tensor) -> None:
         """A row may be listed several times, if `summed` gives the same for each."""
         weights, *before = (tf.gather(each.value, rows) for each in self.variables)
-        step, after = self._rule(self._optimizer, before, summed(values), lambda: summed(tf.square(values)))
-        for variable, new in zip(self.variables, [weights - self._scaled(step), *after], strict=True):
+        if self._own_rule:
+            after = [self._own_rule(weights, summed(values), self._scaled(tf.ones([])))]
+        else:
+            step, slots = self._rule(self._optimizer, before, summed(values), lambda: summed(tf.square(values)))
+            after = [weights - self._scaled(step), *slots]
+        for variable, new in zip(self.variables, after, strict=True):
             variable.value.scatter_update(tf.IndexedSlices(new, rows))
 
     def _summing(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
@@ -137,6 +142,7 @@ class SparseEmbedding:
         return tf.cast(tf.where(self.marks.read_value() == _UNSHARED)[:, 0], tf.int32)
 
     def mark_shared(self, rows: Tensor) -> None:
+        """For a change that every node has made."""
         self._mark(rows, _TOUCHED)
 
     def touched_values(self) -> list[Tensor]:
@@ -172,4 +178,4 @@ def _is_large(layer: keras.Layer) -> bool:
         return False
     weight = keras_compat.embedding_weight(layer)
     plain = weight.dtype == "float32" and weight.regularizer is None and weight.constraint is None
-    return plain and 4 * layer.input_dim * layer.output_dim >= LARGE_BYTES
+    return plain and (4 * layer.input_dim * layer.output_dim >= LARGE_BYTES or bool(row_rule(weight)))

@@ -40,7 +40,14 @@ class StateCollector(Collector):
             self._phases.labels(phase).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        families = (*self._feed(), *self._model(), *self._quality(), *self._service(), *self._phases.collect())
+        families = (
+            *self._feed(),
+            *self._model(),
+            *self._id_tables(),
+            *self._quality(),
+            *self._service(),
+            *self._phases.collect(),
+        )
         for family in families:
             family.samples = [each for each in family.samples if not each.name.endswith("_created")]
             if family.samples:
@@ -90,6 +97,17 @@ class StateCollector(Collector):
         )
         yield _gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
         yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+
+    def _id_tables(self) -> Iterator[Metric]:
+        def each(key: str) -> dict[str, int]:
+            return {name: totals[key] for name, totals in self._state.head.id_tables.items()}
+
+        yield _gauge("id_table_size", "Ids that have a row of their own.", each("size"), "table")
+        yield _gauge("id_table_capacity", "The most ids that can have a row.", each("capacity"), "table")
+        yield _counter("id_table_admissions", "Ids that were given a row.", each("admissions"), "table")
+        keys = {"capacity": "evictions", "expired": "expirations"}
+        lost = {(name, reason): count for reason, key in keys.items() for name, count in each(key).items()}
+        yield _counter("id_table_evictions", "Ids that lost their row.", lost, "table", "reason")
 
     def _quality(self) -> Iterator[Metric]:
         state, head = self._state, self._state.head

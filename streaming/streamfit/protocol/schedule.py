@@ -7,10 +7,19 @@ from __future__ import annotations
 
 import numpy as np
 
+from streamfit.protocol.arrays import Rows
+
 
 def first_row_of(rank: int, rotation: int, workers: int) -> int:
     """A node gets this row of a split, and every `workers`-th after it."""
     return (rank - rotation) % workers
+
+
+def steps_alone(rows: Rows, step_plan: np.ndarray) -> tuple[Rows, np.ndarray]:
+    """The rows of these steps, and their plan for those."""
+    plan, start = step_plan.copy(), int(step_plan[0, 0])
+    plan[:, 0] -= start
+    return [each[start : start + plan[:, 1].sum()] for each in rows], plan
 
 
 class Schedule:

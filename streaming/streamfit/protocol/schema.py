@@ -21,6 +21,9 @@ Padding = Literal["masked", "ignored", "fixed", "seen"]
 """
 FLOAT_ENDPOINT = "serve_floats"
 """The serving signature that takes floats for `Signature.widened`. A SavedModel has it only if there are any."""
+DECODED_ENDPOINT = "serve_decoded"
+"""The same for `Signature.features`. It takes every input in the model's own type."""
+EXAMPLE_ENDPOINT = "serve_examples"
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Signature:
     """For each output, the ragged input for each of whose steps it has a value."""
     widened: tuple[str, ...] = ()
     """The inputs that get floats, and that the default serving signature takes as int64, as the source had them."""
+    features: dict[str, str | None] = field(default_factory=dict)
+    """The inputs that are features, each with the source's type if the default serving signature must convert that."""
     layout: LabelLayout = field(default=LabelLayout(), compare=False)
 
     @property
@@ -90,7 +95,7 @@ class Signature:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Signature:
-        optional = ("outputs", "padding", "min_length", "followed", "widened")
+        optional = ("outputs", "padding", "min_length", "followed", "widened", "features")
         return cls(
             tuple(Column(**_tuples(column)) for column in data["columns"]),
             {name: TensorBinding(**_tuples(use)) for name, use in data["inputs"].items()},
@@ -107,6 +112,8 @@ class Serving:
 
     inputs: dict[str, str]
     outputs: dict[str, str]
+    examples: dict[str, str]
+    """The list in which a `tf.train.Example` must hold each field."""
 
 
 Fields = dict[str, str]

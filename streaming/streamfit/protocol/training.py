@@ -69,6 +69,14 @@ class PutRows(Request[None], deadline=Timeout.STALL):
     """If given, the batches come joined into one, and had this many rows each."""
 
 
+class ReadRows(Download, deadline=Timeout.STALL):
+    """Asks for the first rows of these splits, up to either limit, as an Arrow stream. No rows give no bytes."""
+
+    splits: Sequence[SplitAssignment]
+    most_rows: int
+    most_bytes: int
+
+
 class ReportSplits(Request[None], deadline=Timeout.STALL):
     """Tells the chief that a task has sent all rows of these splits. A split's first report is the one that counts."""
 
@@ -167,6 +175,8 @@ class TrainingReport:
     """Whether the state is."""
     step_losses: list[StepLoss] = field(default_factory=list)
     baseline: BaselineLoss | None = None
+    id_tables: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each table, `IdMap.totals`."""
     metric_names: tuple[str, ...] = ()
     scores: dict[str, float] = field(default_factory=dict)
     recent: dict[str, float] = field(default_factory=dict)

@@ -67,7 +67,7 @@ def exported(
             for piece in pieces:  # outside the block, so that an error in reading is not blamed on this disk
                 with DRIVER_SCRATCH.writing(tempfile.gettempdir()), files[name].open("ab") as file:
                     file.write(piece)
-        request = (builder, settings.model, model, files, out, card)
+        request = (builder, settings, model, files, out, card)
         try:
             with DRIVER_SCRATCH.writing(tempfile.gettempdir()):
                 Path(scratch, "request").write_bytes(pickle.dumps(request))

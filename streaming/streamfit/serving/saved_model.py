@@ -12,49 +12,70 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from streamfit.learning import keras_compat
+from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.masking import pad_steps
-from streamfit.learning.packing import pack_inputs, padded_length
-from streamfit.protocol.schema import FLOAT_ENDPOINT, Serving, Signature
+from streamfit.learning.packing import model_inputs, pack_inputs, padded_length
+from streamfit.protocol.schema import DECODED_ENDPOINT, EXAMPLE_ENDPOINT, FLOAT_ENDPOINT, Serving, Signature
+from streamfit.serving.examples import ExampleParser
+from streamfit.serving.raw_values import converted
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9.][A-Za-z0-9_./>-]*(?<!/)")
 
 
-def write_saved_model(model: keras.Model, signature: Signature, out: Path) -> Serving:
-    """Returns what the serving signature calls each input and output."""
+def write_saved_model(model: keras.Model, signature: Signature, types: Mapping[str, str], out: Path) -> Serving:
+    """Returns what the serving signatures call each input and output. `types` are those of the source's fields."""
     names = serving_names(signature.inputs)
-    specs = {name: tf.TensorSpec((None, *use.shape), use.dtype, names[name]) for name, use in signature.inputs.items()}
-    order = keras.tree.flatten(pack_inputs(model, signature.packing, {name: name for name in specs}))
+    order = keras.tree.flatten(pack_inputs(model, signature.packing, {name: name for name in signature.inputs}))
     output_names: list[str] = []
 
-    def serve(inputs: Any) -> Any:
-        given = dict(zip(order, keras.tree.flatten(inputs), strict=True))
-        given |= {name: tf.cast(given[name], specs[name].dtype) for name in signature.widened}
-        tensors = {name: given[name] for name in signature.inputs}
-        for name, use in signature.inputs.items():
-            if signature.columns[use.column].ragged:
-                steps = tf.shape(given[name])[1]
-                tensors[name] = pad_steps(given[name], tf.maximum(steps, padded_length(signature, use, steps)))
-        x = pack_inputs(model, signature.packing, tensors)
+    def specs(dtypes: Mapping[str, str]) -> list[Any]:
+        uses = signature.inputs.items()
+        named = {
+            name: tf.TensorSpec((None, *use.shape), dtypes.get(name, use.dtype), names[name]) for name, use in uses
+        }
+        return [pack_inputs(model, signature.packing, named)]
+
+    def predict(x: Any, steps: Mapping[str, Tensor]) -> Any:
         outputs = keras_compat.predict(model, x, training=False)
         flat = keras.tree.flatten(outputs)
         for index, follows in enumerate(signature.followed):
             if follows:
-                flat[index] = flat[index][:, : tf.shape(given[follows])[1]]
+                flat[index] = flat[index][:, : steps[follows]]
         if any(len(path) > 1 for path, _ in keras.tree.flatten_with_path(outputs)):
             output_names[:] = signature.outputs  # a signature cannot nest its outputs
             return dict(zip(output_names, flat, strict=True))
         output_names[:] = _flat_output_names(outputs)
         return keras.tree.pack_sequence_as(outputs, flat)
 
+    def serve(inputs: Any) -> Any:
+        given, tensors, steps = dict(zip(order, keras.tree.flatten(inputs), strict=True)), {}, {}
+        for name, use in signature.inputs.items():
+            column = signature.columns[use.column]
+            is_converted = name in signature.widened or name in signature.features
+            tensors[name] = converted(given[name], column, use.dtype) if is_converted else given[name]
+            if column.ragged:
+                steps[name] = length = tf.shape(given[name])[1]
+                tensors[name] = pad_steps(tensors[name], tf.maximum(length, padded_length(signature, use, length)))
+        return predict(pack_inputs(model, signature.packing, tensors), steps)
+
+    def serve_examples(examples: Tensor) -> Any:
+        columns, lengths = parser.parse(examples)
+        steps = {
+            name: tf.reduce_max(lengths[use.column]) for name, use in signature.inputs.items() if use.column in lengths
+        }
+        return predict(model_inputs(model, signature, columns), steps)
+
     archive = keras.export.ExportArchive()
     archive.track(model)
-    whole = {name: tf.TensorSpec(specs[name].shape, tf.int64, names[name]) for name in signature.widened}
-    archive.add_endpoint("serve", serve, input_signature=[pack_inputs(model, signature.packing, specs | whole)])
-    if whole:
-        archive.add_endpoint(FLOAT_ENDPOINT, serve, input_signature=[pack_inputs(model, signature.packing, specs)])
+    raw = {name: dtype for name, dtype in signature.features.items() if dtype}
+    archive.add_endpoint("serve", serve, input_signature=specs(dict.fromkeys(signature.widened, "int64") | raw))
+    if signature.widened or raw:
+        archive.add_endpoint(DECODED_ENDPOINT if raw else FLOAT_ENDPOINT, serve, input_signature=specs({}))
+    parser = ExampleParser(signature, types)
+    archive.add_endpoint(EXAMPLE_ENDPOINT, serve_examples, [tf.TensorSpec([None], tf.string, "examples")])
     archive.write_out(str(out), verbose=False)
-    return Serving({names[name]: name for name in names}, dict(zip(output_names, signature.outputs, strict=True)))
+    outputs = dict(zip(output_names, signature.outputs, strict=True))
+    return Serving({names[name]: name for name in names}, outputs, parser.lists)
 
 
 def _flat_output_names(outputs: Any) -> list[str]:

@@ -13,11 +13,18 @@ from streamfit_connectors.filesystems.contract import Folder
 
 CARD = "assets.extra/streamfit.json"
 """In each SavedModel: where it came from, and which columns it reads."""
+_TRANSFORMED = (
+    "This model was trained on what the transform `{}` gave, and does not hold that function. Requests must carry its "
+    "results, and not the source's values."
+)
 _UNFINISHED = re.compile(r"\.[0-9a-f]{32}\.partial|\.[0-9]+\.retired")
 
 
 def card_of(head: Manifest) -> dict[str, Any]:
-    return {
+    warning = {"warning": _TRANSFORMED.format(head.transform)} if head.transform else {}
+    return warning | {
+        "transform": head.transform,
+        "features": head.model and head.model.features,
         "commit": head.sequence,
         "commit_time": head.time,
         "position": head.position.model_dump(),

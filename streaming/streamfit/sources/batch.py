@@ -30,6 +30,8 @@ class Batch:
         """False for a DStream's batch, whose number is a time and need not be recorded."""
         self.lost_offsets = 0
         self.decoded_fields: Fields | None = None
+        self.transform: str | None = None
+        """The name of the user's function that the rows go through."""
         self.may_be_void = False
         """Whether `send` can leave `is_void` set, as it can under a transform."""
         self.is_void = False

@@ -59,6 +59,8 @@ class DecodedBatch(Batch):
         self.is_trained = head.model is not None
         self._run: TransformRun | None = None
         self.decoded_fields = head.decoded_fields
+        if function := decoding.transform:
+            self.transform = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
         self.may_be_void = decoding.transform is not None
 
     def _infer(self, labels: Sequence[str]) -> list[Column]:

@@ -19,7 +19,7 @@ SOURCE, CHAMPION = "source", "champion"
 """The names under which a job's one position and its one model are stored."""
 MODEL_KEYS = (
     *("steps", "recent_skips", "model", "parts"),
-    *("scores", "recent_scores", "overall_scores", "metric_names", "loss_level", "baseline"),
+    *("scores", "recent_scores", "overall_scores", "metric_names", "loss_level", "baseline", "id_tables"),
 )
 """The attributes of a manifest that go back with the model in a rollback."""
 PATIENCE_STEPS = 1000
@@ -59,6 +59,8 @@ class ModelRecord(_Record):
 
     fields: dict[str, str]
     """The columns that the model was first offered, after any transform."""
+    features: dict[str, Any] | None = None
+    """`Features.to_json`, if the builder takes them."""
     fingerprint: dict[str, list[list[str]]]
     """Which column has which place, and the order of its classes."""
     layout: tuple[Entry, ...] = ()
@@ -168,6 +170,8 @@ class Manifest(_Record):
     overall_scores: dict[str, float] = {}
     metric_names: tuple[str, ...] = ()
     """All the model's metrics. The scores leave out those that are not finite."""
+    id_tables: dict[str, dict[str, int]] = {}
+    """Each `IdEmbedding`'s size and capacity, and its admissions, evictions and expirations so far."""
     baseline: BaselineWatch | None = None
     loss_level: LossLevel | None = None
     held_batches: int = 0
@@ -177,6 +181,8 @@ class Manifest(_Record):
     rolled_back: RolledBack = RolledBack()
     decoded_fields: dict[str, str] | None = None
     """The columns that a transform is given."""
+    transform: str | None = None
+    """The function that the model's last rows went through."""
     model: ModelRecord | None = None
     parts: dict[str, Part] = {}
     """Empty until the first step."""
@@ -222,6 +228,7 @@ class Manifest(_Record):
             "scores": self.scores,
             "recent_scores": self.recent_scores,
             "overall_scores": self.overall_scores,
+            "id_tables": self.id_tables,
             "held_batches": self.held_batches,
             "drift_alarms": self.drift.alarms,
             "weights_sha256": self.weights_sha256,

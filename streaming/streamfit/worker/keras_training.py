@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ import tensorflow as tf
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
-from streamfit.learning.models import build_model, refuse_own_step
+from streamfit.learning.models import build_model, check_arguments, refuse_own_step, takes_features
 from streamfit.learning.warm_start import load_weights
+from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Fields, LabelLayout, from_fields
 from streamfit.worker.training import BoundModel, Training
 
@@ -44,23 +46,28 @@ class KerasTraining(Training):
     def is_transient(self, error: BaseException) -> bool:
         return isinstance(error, _TRANSIENT)
 
-    def build(self) -> None:
+    def build(self) -> bool:
         job = self.job
         self._group = Group(self.ring)
         if job.settings.model.deterministic:
             tf.config.experimental.enable_op_determinism()
         self._builder = job.builder.load(self.runner.folder)
-        self._model = self._new_model()
-        refuse_own_step(self._model, self._group.size, job.settings.cluster.sync_every)
+        check_arguments(self._builder, job.settings)
+        self._model = None if takes_features(self._builder) else self._new_model(None)
+        return self._model is None
 
-    def bind(self, fields: Fields) -> tuple[Learner, BoundModel]:
-        settings = self.job.settings
-        self._model, signature = bind(self._model, self._new_model, from_fields(fields), settings.model)
-        learner = Learner(self._model, signature, fields, settings.model, self._group, settings.cluster.sync_every)
+    def bind(self, fields: Fields, features: Features | None) -> tuple[Learner, BoundModel]:
+        settings, sync_every = self.job.settings.model, self.job.settings.cluster.sync_every
+        build = partial(self._new_model, features)
+        model = self._model if features is None else build()
+        self._model, signature = bind(model, build, from_fields(fields), settings, features)
+        learner = Learner(self._model, signature, fields, settings, self._group, sync_every, features)
         return learner, BoundModel(replace(signature, layout=LabelLayout()), learner.record)
 
     def warm_start(self, keras_file: Path) -> None:
         load_weights(self._model, keras_file)
 
-    def _new_model(self) -> Any:
-        return build_model(self._builder, self.job.settings.model.seed)
+    def _new_model(self, features: Features | None) -> Any:
+        model = build_model(self._builder, self.job.settings.model, features)
+        refuse_own_step(model, self._group.size, self.job.settings.cluster.sync_every)
+        return model

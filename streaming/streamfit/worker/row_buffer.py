@@ -18,7 +18,7 @@ from streamfit.cluster.transport import Handlers
 from streamfit.protocol.disks import SPILL
 from streamfit.protocol.errors import SourceError, StorageError
 from streamfit.protocol.splits import Key, SplitReport
-from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReportSplits
+from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReadRows, ReportSplits
 
 Piece: TypeAlias = pa.RecordBatch | tuple[int, int]
 """Rows, or their offset and length in the spill file."""
@@ -36,6 +36,7 @@ class RowBuffer:
     def handlers(self) -> Handlers:
         return {
             PutRows: self.put_rows,
+            ReadRows: self.read_rows,
             ReportSplits: self.report,
             AwaitSplits: self.await_splits,
             CloseAttempt: self.close,
@@ -105,6 +106,19 @@ class RowBuffer:
                 assert self._spill is not None
                 piece = pa.ipc.open_stream(os.pread(self._spill.fileno(), piece[1], piece[0])).read_next_batch()
             yield piece
+
+    def read_rows(self, request: ReadRows) -> list[memoryview]:
+        batches, rows, size = [], 0, 0
+        for batch in (each for split in request.splits for each in self.rows(split.key, split.task_attempt)):
+            if rows >= request.most_rows or size >= request.most_bytes:
+                break
+            batches.append(batch.slice(0, request.most_rows - rows))
+            rows, size = rows + len(batch), size + batch.nbytes
+        if not batches:
+            return []
+        with pa.ipc.new_stream(stream := pa.BufferOutputStream(), batches[0].schema) as writer:
+            writer.write_table(pa.Table.from_batches(batches))
+        return [memoryview(stream.getvalue())]
 
     def sample(self) -> list[pa.RecordBatch]:
         """Some of the rows, if there are any."""

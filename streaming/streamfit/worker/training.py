@@ -17,6 +17,7 @@ from streamfit.config.settings import Settings
 from streamfit.protocol import training as messages
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.errors import ClusterError
+from streamfit.protocol.features import Features
 from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.schedule import Schedule
 from streamfit.protocol.schema import Fields, Signature
@@ -30,8 +31,11 @@ if TYPE_CHECKING:
     from streamfit.worker.server import Runner
 
 
-class Start(Command[None], deadline=Timeout.START):
-    """Joins the nodes at `addresses`, and builds the model. It carries settings, which `protocol` may not import."""
+class Start(Command[bool], deadline=Timeout.START):
+    """Joins the nodes at `addresses`, and builds the model. It carries settings, which `protocol` may not import.
+
+    The reply says whether the builder takes features. If so, the model is built only by `Bind`.
+    """
 
     rank: int
     addresses: list[str]
@@ -51,6 +55,7 @@ class Bind(Command[BoundModel], deadline=Timeout.START):
     """Fits the model to the source's columns, and creates all its variables."""
 
     fields: Fields
+    features: Features | None = None
 
 
 class Load(Command[None], deadline=Timeout.STALL):
@@ -100,11 +105,11 @@ class Training(ABC):
         }
 
     @abstractmethod
-    def build(self) -> None:
-        """Builds the model of `self.job`, once the node has joined `self.ring`."""
+    def build(self) -> bool:
+        """Builds the model of `self.job`, once the node has joined `self.ring`. Returns the reply to `Start`."""
 
     @abstractmethod
-    def bind(self, fields: Fields) -> tuple[Learner, BoundModel]:
+    def bind(self, fields: Fields, features: Features | None) -> tuple[Learner, BoundModel]:
         """Fits the model to the source's columns, and creates all its variables."""
 
     @abstractmethod
@@ -119,14 +124,14 @@ class Training(ABC):
     def progress(self) -> int:
         return learner.progress if (learner := self._learner) else 0
 
-    def _start(self, command: Start) -> None:
+    def _start(self, command: Start) -> bool:
         self.job = command
         self.ring.join(command.rank, command.addresses)
-        self.build()
+        return self.build()
 
     def _bind(self, command: Bind) -> BoundModel:
         self._learner = None
-        self._learner, bound = self.bind(command.fields)
+        self._learner, bound = self.bind(command.fields, command.features)
         self._columns = bound.signature.columns
         return bound
 

@@ -203,5 +203,7 @@ def _spell(value: Any, column: Column) -> bytes:
         return str(Decimal(value)).encode()  # str() refuses very long integers.
     if isinstance(value, float | Decimal) and (is_numeric(column) or column.loose):
         return str(value).encode()
+    if isinstance(value, float | Decimal) and column.form:
+        return b"" if value != value else str(value).removesuffix(".0").encode()
     wanted = "a number" if is_numeric(column) else "text or a whole number"
     raise BadInput(Cause.BAD_VALUE, f"{column.name}: {show(value)} is not {wanted}")

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..arrays import bytes_of, element_type, flags, nulls, plain
-from ..contract import Cause, Column
+from ..contract import UNKNOWN, Cause, Column
 from ..names import Names, listing
-from .numerals import POINT, Notation, Reading, read_numbers, respell
+from .numerals import MISSING_WORDS, PLAIN, POINT, Notation, Reading, read_numbers, respell
 from .times import read_times
 
 EXACT_IN_FLOAT = 2.0**53
@@ -37,6 +37,10 @@ def check(array: pa.Array, column: Column, notation: Notation = POINT) -> Checke
     array = plain(array)
     if column.classes:
         checked = _to_classes(array, column)
+    elif column.form == "time":
+        checked = _to_seconds(array, column, notation)
+    elif column.form:
+        checked = _to_ids(array, is_number=column.form == "numeric id")
     elif column.dtype in ("string", "binary"):
         checked = _to_text(array, column.dtype, column.loose)
     elif column.dtype in ("date", "timestamp"):
@@ -51,7 +55,9 @@ def check(array: pa.Array, column: Column, notation: Notation = POINT) -> Checke
 def _settle_missing(checked: Checked, missing: np.ndarray, column: Column) -> None:
     kind = element_type(column.dtype)
     stand_in, why = (pa.scalar(None, kind) if column.loose else None), ""
-    if column.fill is not None:
+    if column.fill == UNKNOWN and pa.types.is_floating(kind) and not column.classes:
+        stand_in = pa.scalar(np.nan, kind)
+    elif column.fill is not None:
         classes = column.classes if isinstance(column.fill, str | bool) else ()
         fill = check(pa.array([column.fill]), replace(column, fill=None, classes=classes))
         stand_in = None if fill.problems else fill.values.cast(kind)[0]
@@ -160,6 +166,44 @@ def _to_text(array: pa.Array, dtype: str, takes_fractions: bool = False) -> Chec
             checked.values = pc.if_else(broken, "", checked.values)
             checked.refuse(broken, 'is not valid UTF-8; for CSV or JSON set `encoding`, such as "windows-1252"')
     return checked
+
+
+def _to_ids(array: pa.Array, is_number: bool) -> Checked:
+    """pandas writes whole numbers as floats in any file in which one of them is missing."""
+    if pa.types.is_floating(array.type):
+        array = array.cast(pa.float64())
+        numbers = array.to_numpy(zero_copy_only=False)
+        is_whole = (np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))
+        digits = pa.array(np.where(is_whole, numbers, 0).astype(np.int64), mask=np.isnan(numbers)).cast(pa.string())
+        is_other = ~is_whole & ~np.isnan(numbers)
+        return _to_text(pc.if_else(is_other, array.cast(pa.string()), digits) if is_other.any() else digits, "string")
+    is_number = pa.types.is_decimal(array.type) or (is_number and array.type == pa.string())
+    checked = _to_text(array.cast(pa.string()) if pa.types.is_timestamp(array.type) else array, "string", True)
+    if is_number and not pc.all(pc.ascii_is_decimal(checked.values)).as_py():
+        checked.values = pc.replace_substring_regex(checked.values, r"^(-?[0-9]+)\.0*$", r"\1")
+        checked.missing = _is_missing(checked.values)
+    return checked
+
+
+def _is_missing(texts: pa.Array) -> np.ndarray:
+    return nulls(texts) | flags(pc.is_in(pc.ascii_lower(texts), pa.array([*MISSING_WORDS, "nan", "nat"])))
+
+
+def _to_seconds(array: pa.Array, column: Column, notation: Notation) -> Checked:
+    """A number passes as it is, whatever its unit."""
+    if array.type in (pa.string(), pa.binary()):
+        array = array.view(pa.string())
+        array = pc.if_else(_is_missing(array), pa.scalar(None, pa.string()), array)
+        is_number = flags(pc.match_substring_regex(array.view(pa.binary()), f"^(?:{PLAIN})$"))
+    elif pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
+        is_number = np.zeros(len(array), bool)
+    else:
+        return _to_numbers(array, column, notation)
+    checked = _to_times(pc.if_else(is_number, pa.scalar(None, array.type), array), "timestamp")
+    seconds = checked.values.view(pa.int64()).fill_null(0).to_numpy() / 1e6
+    if is_number.any():
+        seconds[is_number] = array.filter(is_number).cast(pa.float64()).to_numpy()
+    return Checked(pa.array(seconds), nulls(array), checked.problems)
 
 
 def _is_utf8(value: bytes | None) -> bool:

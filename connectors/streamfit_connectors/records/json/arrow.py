@@ -86,7 +86,7 @@ class ArrowReader:
             array = fields[index][1]
             if is_required(column) and array.null_count:
                 doubtful |= nulls(array)
-            if column.dtype in ("int64", "uint64"):
+            if column.dtype in ("int64", "uint64") or column.form in ("id", "numeric id"):
                 owners = np.arange(len(array))
                 while is_list(array.type):
                     owners, array = owners[array.value_parent_indices().to_numpy()], array.flatten()
@@ -119,11 +119,11 @@ def _describe(values: list[Any]) -> Any:
 
 def _wanted_type(form: Any, column: Column) -> Any:
     if isinstance(form, list):
-        return [_wanted_type(form[0], Column(column.name, column.dtype, classes=column.classes))]
+        return [_wanted_type(form[0], Column(column.name, column.dtype, classes=column.classes, form=column.form))]
     if form is None:
         element = float if is_numeric(column) else str
         return [element] if column.size > 1 and not column.parts else element
-    if form in (int, float):
+    if form in (int, float) and not column.form:
         # Text must get a whole number's own digits, so there a fraction has to fail.
         return int if not is_numeric(column) else float if column.dtype.startswith("float") else form
     return form

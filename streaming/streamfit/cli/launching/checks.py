@@ -133,6 +133,8 @@ class Checks:
         self._workers = Workers(self._context, builder, self._settings, self._store, self._halt)
         self._workers.require_warm_start(self._head)
         self._head = self._store.latest(self._workers.restore)
+        if self._workers.takes_features and not self._head.model:
+            return "its builder loads on every node, and takes the features of the source's first records"
         return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
 
     def _source(self) -> Finding:
@@ -190,7 +192,7 @@ class Checks:
     def _has_model(self) -> bool:
         """Whether the nodes hold a model. One that declares its inputs needs no record for that."""
         assert self._workers is not None
-        if self._workers.model is None and "source" in self._passed:
+        if self._workers.model is None and "source" in self._passed and not self._workers.takes_features:
             with suppress(ConfigError, InputError, ModelError):
                 self._workers.initialize_model({})
         return self._workers.model is not None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -37,12 +37,12 @@ def ask_executor(context: SparkContext, describe: Callable[[], T], model_name: s
     return answer
 
 
-def load_signature(bundle: Bundle, key: str, tags: str | None = None, preferred: str | None = None) -> Any:
-    """Returns the signature `key`, which must exist, or in its place `preferred` if the model has that too."""
+def load_signature(bundle: Bundle, key: str, tags: str | None = None, preferred: Sequence[str] = ()) -> Any:
+    """Returns the signature `key`, which must exist, or in its place the first of `preferred` that the model has."""
     signatures = _load_model(bundle, tags).signatures
     if key not in signatures:
         raise ConfigError(f"it has no signature {key!r}, only {', '.join(signatures) or 'none'}.")
-    return signatures[preferred if preferred in signatures else key]
+    return signatures[next(each for each in (*preferred, key) if each in signatures)]
 
 
 def _load_model(bundle: Bundle, tags: str | None) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.protocol.errors import ConfigError
-from streamfit.protocol.schema import FLOAT_ENDPOINT, Signature
+from streamfit.protocol.schema import DECODED_ENDPOINT, FLOAT_ENDPOINT, Signature
 from streamfit.serving.predict.bundle import Bundle
 from streamfit.serving.predict.loading import ask_executor, load_signature
 from streamfit.serving.predict.supply import Supply
@@ -29,7 +29,7 @@ class Model:
     """A SavedModel's serving signature, with the column for each input."""
 
     def __init__(self, bundle: Bundle) -> None:
-        self._function = load_signature(bundle, "serving_default", preferred=FLOAT_ENDPOINT)
+        self._function = load_signature(bundle, "serving_default", preferred=(DECODED_ENDPOINT, FLOAT_ENDPOINT))
         self.version = bundle.version
         specs = self._function.structured_input_signature[1]
         # A list that must be as long as another is checked after it.

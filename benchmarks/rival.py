@@ -1,0 +1,68 @@
+"""Vowpal Wabbit's progressive loss on a stream, when each 256 rows are scored before they are learned."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.streams import Stream
+
+BLOCK = 256
+UPDATES = ("-l 0.05", "-l 0.5", "-l 2", *(f"--sgd --power_t 0 -l {rate}" for rate in (0.002, 0.01, 0.05)))
+SETTINGS = [f"{update} {pairs}".strip() for update, pairs in itertools.product(UPDATES, ("", "-q ii -q in -q nn"))]
+"""Its default update at three rates, and a constant rate, which follows drift; each with and without pairs."""
+
+
+def _features(stream: Stream) -> pd.Series:
+    rows = stream.rows
+    ids = {name: rows[name] for name in stream.ids}
+    for name in stream.times:
+        times = pd.to_datetime(rows[name]).dt
+        ids |= {f"{name}.hour": times.hour, f"{name}.weekday": times.weekday, f"{name}.month": times.month}
+    lines = pd.Series("|i", rows.index)
+    for number, values in enumerate(ids.values()):
+        lines += f" {number}=" + values.astype(str).str.replace(r"[\s:|]", "_", regex=True)
+    lines += " |n"
+    spoken_for = ["y", *stream.ids, *stream.texts, *stream.times, *stream.unused]
+    for number, (_, values) in enumerate(rows.drop(columns=spoken_for).items()):
+        lines += f" n{number}:" + ((values - values.mean()) / values.std()).fillna(0).round(4).astype(str)
+    for name in stream.texts:
+        lines += " |t " + rows[name].fillna("").str.lower().str.replace(r"\W+", " ", regex=True)
+    return lines
+
+
+def losses(stream: Stream, folder: Path) -> dict[str, float]:
+    """For each setting, the log loss, or the mean squared error of a number. It learns the number standardised."""
+    from vowpalwabbit import Workspace
+
+    label = stream.rows.y
+    classes, names = pd.factorize(label, sort=True)
+    if label.dtype == float:
+        targets, task = ((label - label.mean()) / label.std()).round(5), ""
+    elif len(names) == 2:
+        targets, task = 2 * label - 1, "--loss_function logistic --link logistic"
+    else:
+        targets, task = classes + 1, f"--loss_function logistic --oaa {len(names)} --probabilities"
+    lines, targets, is_scored = _features(stream).tolist(), list(targets), []
+    with (data := folder / "rows.vw").open("w") as file:
+        for start in range(0, len(lines), BLOCK):  # a line with no label is only scored
+            block = lines[start : start + BLOCK]
+            file.writelines(f"{line}\n" for line in block)
+            file.writelines(f"{y} {line}\n" for y, line in zip(targets[start : start + BLOCK], block, strict=True))
+            is_scored += [True] * len(block) + [False] * len(block)
+    found = {}
+    for setting in SETTINGS:
+        options = [str(data), "-p", str(folder / "scores"), *f"--quiet -b 24 {task} {setting}".split()]
+        with Workspace(arg_list=options) as workspace:
+            workspace.run_parser()
+        scores = pd.read_csv(folder / "scores", sep=" ", header=None)[is_scored]
+        if label.dtype == float:
+            found[setting] = float(np.mean((scores[0].to_numpy() - targets) ** 2) * label.var())
+            continue
+        if len(names) == 2:
+            chances = np.stack([1 - scores[0], scores[0]], axis=1)
+        else:
+            chances = scores.map(lambda text: float(text.partition(":")[2])).to_numpy()
+        found[setting] = float(-np.log(chances[np.arange(len(label)), classes].clip(1e-7)).mean())
+    return found

@@ -1,0 +1,88 @@
+"""Infers what is to be predicted of a label, and finds the features that give it away."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from streamfit.features.profile import MOST_CLASSES, Profile
+from streamfit.protocol.errors import InputError
+from streamfit.protocol.features import Features, Label, Task
+
+_FEW_CLASSES = 50
+_ROWS_PER_CLASS = 10
+"""More than a few texts are classes only if they repeat this often, or a column of ids would pass."""
+_GIVEN_AWAY = 0.9
+_FEWEST_ROWS = 50
+
+
+def choose_label(profile: Profile, task: Task | None = None) -> Label:
+    """Raises InputError if the column cannot be predicted, or not as that task."""
+    name, seen = profile.column.name, sorted(profile.distinct)
+    if profile.column.shape or not (profile.is_numeric or profile.column.dtype == "string") or not profile.present:
+        raise InputError(f"The label {name!r} must hold one number, flag or class name for each record.")
+    if task == "regression":
+        return Label(column=name, task=task)
+    if profile.is_numeric:
+        is_share = seen[0] >= 0 and seen[-1] <= 1
+        if is_share and (task == "binary" or (profile.is_whole and not task)):
+            return Label(column=name, task="binary")
+        are_numbered = profile.is_whole and seen == list(range(len(seen)))
+        if profile.is_whole and task == "classes" and 0 <= seen[0] <= 1 and 0 < seen[-1] < MOST_CLASSES:
+            return Label(column=name, task="classes", size=int(seen[-1]) + 1)
+        if not task and are_numbered and len(seen) <= _FEW_CLASSES:
+            return Label(column=name, task="classes", size=len(seen))
+        if not task and not (seen == [-1, 1] and "int" in profile.column.dtype):
+            return Label(column=name, task="regression")
+        if "int" not in profile.column.dtype:
+            raise InputError(f"The label {name!r} holds floats, which cannot be the names of classes.")
+    most = 2 if task == "binary" else max(_FEW_CLASSES, min(MOST_CLASSES, profile.present // _ROWS_PER_CLASS))
+    if not 2 <= len(seen) <= most:
+        count = "only one value so far" if len(seen) < 2 else f"over {most:,} different values"
+        raise InputError(f"The label {name!r} has {count}, and classes need 2 to {most:,}. `classes` can list them.")
+    return with_classes(name, tuple(map(str, seen)), task)
+
+
+def with_classes(column: str, classes: tuple[str, ...], task: Task | None) -> Label:
+    if len(classes) == 2 and task != "classes":
+        return Label(column=column, task="binary", classes=classes)
+    return Label(column=column, task="classes", size=len(classes), classes=classes)
+
+
+def describe(label: Label) -> str:
+    if label.task == "binary":
+        return f"as the chance of {label.classes[1]!r}" if label.classes else "as yes or no"
+    return f"as one of {label.size} classes" if label.task == "classes" else "as a number"
+
+
+def leaks(features: Features, profiles: Mapping[str, Profile]) -> Iterator[str]:
+    """Yields a warning for each feature from which a label can be told almost without error."""
+    for label in (each for each in features.labels.values() if each.column in profiles):
+        for name in (name for name in features if name in profiles and not profiles[name].column.shape):
+            values = profiles[name].head
+            # Neighbours in time may well have like labels, so of a time only its absence counts.
+            if features[name].kind == "time" or values.equals(values.take(pc.sort_indices(values))):
+                values = values.is_null()
+            if _explained(values, profiles[label.column].head, label) > _GIVEN_AWAY:
+                yield (
+                    f"{name} gives the label {label.column} away: it alone predicts it almost perfectly. If it is not "
+                    'known yet when a prediction is wanted, set it to "ignore" in [features].'
+                )
+
+
+def _explained(values: pa.Array, labels: pa.Array, label: Label) -> float:
+    """How much more alike the labels of rows with the nearest values are than those of any two rows, up to 1."""
+    shuffled = np.random.default_rng(0).permutation(np.flatnonzero(~labels.is_null(nan_is_null=True).to_numpy(False)))
+    if len(shuffled) < _FEWEST_ROWS:
+        return 0
+    values, ranks = values.take(shuffled), pc.rank(labels.take(shuffled), tiebreaker="min").to_numpy().astype(float)
+
+    def unlikeness(ranks: np.ndarray) -> float:
+        steps = np.diff(ranks)
+        return float(np.sum(steps**2 if label.task == "regression" else steps != 0))
+
+    by_chance = unlikeness(ranks)
+    return 1 - unlikeness(ranks[pc.sort_indices(values).to_numpy()]) / by_chance if by_chance >= 10 else 0
