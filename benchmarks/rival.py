@@ -1,12 +1,15 @@
 """Vowpal Wabbit's progressive loss on a stream, when each 256 rows are scored before they are learned."""
 
+import hashlib
 import itertools
+import json
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.streams import Stream
+from benchmarks.streams import PACKAGES, Stream
 
 BLOCK = 256
 UPDATES = ("-l 0.05", "-l 0.5", "-l 2", *(f"--sgd --power_t 0 -l {rate}" for rate in (0.002, 0.01, 0.05)))
@@ -51,6 +54,10 @@ def losses(stream: Stream, folder: Path) -> dict[str, float]:
             file.writelines(f"{line}\n" for line in block)
             file.writelines(f"{y} {line}\n" for y, line in zip(targets[start : start + BLOCK], block, strict=True))
             is_scored += [True] * len(block) + [False] * len(block)
+    # Its runs take longer than ours, and repeat exactly.
+    key = hashlib.sha256(data.read_bytes() + repr((task, SETTINGS, version("vowpalwabbit"))).encode()).hexdigest()
+    if (kept := PACKAGES / f"{key}.json").exists():
+        return json.loads(kept.read_text())
     found = {}
     for setting in SETTINGS:
         options = [str(data), "-p", str(folder / "scores"), *f"--quiet -b 24 {task} {setting}".split()]
@@ -65,4 +72,5 @@ def losses(stream: Stream, folder: Path) -> dict[str, float]:
         else:
             chances = scores.map(lambda text: float(text.partition(":")[2])).to_numpy()
         found[setting] = float(-np.log(chances[np.arange(len(label)), classes].clip(1e-7)).mean())
+    kept.write_text(json.dumps(found))
     return found

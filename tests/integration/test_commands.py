@@ -223,7 +223,7 @@ def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
     output = Run([sys.executable, "-m", "streamfit", "demo"], tmp_path).finish()
 
     assert "Trained on 327,346 flights; 9,430 had no arrival time" in output
-    assert float(re.search(r"Progressive AUC: (\S+)", output)[1]) > 0.68
+    assert float(re.search(r"Progressive AUC: (\S+)", output)[1]) > 0.75
     assert {"job.toml", "model.py", "late.keras"} <= {each.name for each in (tmp_path / "streamfit-demo").iterdir()}
 
 

@@ -124,15 +124,15 @@ class State:
 
 
 class Job:
-    """`sample` is a dictionary of columns, as are the batches."""
+    """`sample` is a dictionary of columns, as are the batches. `chosen` are the features, if the builder takes any."""
 
-    def __init__(self, nodes, builder, sample, **keywords):
+    def __init__(self, nodes, builder, sample, chosen=None, **keywords):
         self.nodes = nodes
         self.settings = settings(workers=nodes.size, **keywords)
         self.builder = code(builder)
         self.fields = fields_of(sample)
         nodes.start(builder, **keywords)
-        bound = nodes.everywhere(Bind(self.fields))[0]
+        bound = nodes.everywhere(Bind(self.fields, chosen))[0]
         self.signature, self.record = bound.signature, bound.record
 
     def send(self, data, splits=None):

@@ -2,17 +2,19 @@
 
 import gzip
 import runpy
+import shlex
+from functools import partial
 
-import numpy as np
 import pyarrow as pa
 import pytest
 from typer.testing import CliRunner
 
-from streamfit import InputError
-from streamfit.cli.launching.scaffold import write_job
+from streamfit import ConfigError, InputError, models
+from streamfit.cli.init.scaffold import write_job
 from streamfit.cli.main import app
 from streamfit.config.job import load_job
-from streamfit_connectors.records.formats import make_format
+from streamfit.features.choosing import Chooser
+from streamfit.sources.choice import Attachment
 from tests.unit.records import writers
 
 ROWS = 2500
@@ -23,7 +25,7 @@ NAME = "Größe (m/s)"
 def records():
     """Only the last few are unlike the rest."""
     usual = {"size": 1, "gap": 1.5, "nan": 0.5, "items": [1.0, 2.0], "user": {"age": 3}, "late": None, NAME: 1.0}
-    rows = [usual | {"code": str(1000 + number), "y": "ab"[number % 2]} for number in range(ROWS)]
+    rows = [usual | {"code": str(1000 + number % 50), "y": "ab"[number % 2]} for number in range(ROWS)]
     odd = [{"code": "AB-7"}, {"size": 2.5}, {"gap": None}, {"nan": float("nan")}, {"nan": float("inf")}, {"y": "c"}]
     odd += [{"items": items} for items in ([], [1.0], [1.0] * 1500, None)] + [{"user": None}, {"late": 0.25}]
     return [*rows[len(odd) :], *(rows[0] | each for each in odd)]
@@ -64,15 +66,22 @@ WRITERS = {
 
 
 def bound(folder):
-    """The written job's model and signature, and its sample as the job decodes it."""
+    """The written job's features and signature, and its sample as the job decodes it."""
     from streamfit.learning.binding import bind
 
-    job, build = load_job(folder / "job.toml"), runpy.run_path(str(folder / "model.py"))["build"]
-    (sample,), decoder = (folder / "drops").iterdir(), make_format(job.source)
+    job, builder = load_job(folder / "job.toml"), runpy.run_path(str(folder / "model.py"))["build"]
+    (sample,), decoding = (folder / "drops").iterdir(), Attachment(None, job.source, False, False).decoding
     with sample.open("rb") as file:
-        model, signature = bind(build(), build, decoder.infer_file(file, sample.name), job.settings.model)
-        runs = list(decoder.read_file(file, sample.name, signature.columns, (0, sample.stat().st_size)))
-    return model, signature, runs
+        chooser = Chooser(job.settings, decoding.complete(decoding.decoder.infer_file(file, sample.name)))
+        assert not chooser.needs_records
+        build = partial(builder, features := chooser.choose({}), **job.settings.model.options, capacity=10)
+        _, signature = bind(build(), build, chooser.fields, job.settings.model, features)
+        runs = list(decoding.decoder.read_file(file, sample.name, signature.columns, (0, sample.stat().st_size)))
+    return features, signature, runs
+
+
+def command(line):
+    return CliRunner().invoke(app, shlex.split(line), catch_exceptions=False).output
 
 
 def init(folder, content, label="y", name="sample"):
@@ -84,13 +93,13 @@ def init(folder, content, label="y", name="sample"):
 def test_every_record_is_read_however_late_the_odd_values_come(tmp_path, form):
     remarks = init(tmp_path, WRITERS[form](records()))
 
-    _, signature, runs = bound(tmp_path / "job")
+    features, signature, runs = bound(tmp_path / "job")
 
     assert [reject for run in runs for reject in run.rejects] == []
     assert sum(len(run.rows) for run in runs) == ROWS
     wanted = {"code", "size", "gap", "nan", "user.age", "late", NAME} | ({"items"} if form != "csv" else set())
     assert set(signature.inputs) == wanted
-    assert [name for name, use in signature.inputs.items() if use.dtype == "string"] == ["code"]
+    assert (features["code"].kind, features["code"].dtype, features["size"].kind) == ("id", "string", "number")
     assert "one of 3 classes" in remarks
     assert "reads all 2,500 records" in remarks
 
@@ -100,52 +109,81 @@ def test_what_cannot_be_read_is_counted_by_cause(tmp_path):
 
     remarks = init(tmp_path, b"x,word,y\n" + rows + b"1,caf\xe9,2\n1,w,\n1,w,oops\n1,w,2,3\n")
 
-    assert "predicts 'y' as a number, from x." in remarks
-    assert "leaves out word, which cannot be read in every record: line 2502" in remarks
-    assert "reads 2,501 records of the sample. Records that could not be read: 3." in remarks
+    assert "predicts 'y' as a number." in remarks
+    assert "reads 2,500 records of the sample. Records that could not be read: 4." in remarks
     assert "1 missing_value, such as line 2503: y is missing" in remarks
-    assert sum(len(run.rows) for run in bound(tmp_path / "job")[2]) == 2501
+    assert sum(len(run.rows) for run in bound(tmp_path / "job")[2]) == 2500
 
 
-def test_a_field_that_no_type_can_read_is_left_out_and_hides_no_class(tmp_path):
-    rows = [{"x": number, "mixed": 0.5, "y": "ab"[number % 2]} for number in range(ROWS)]
+def test_a_field_that_often_cannot_be_read_is_left_out_and_hides_no_class(tmp_path):
+    rows = [{"x": number / 3, "mixed": 0.5, "y": "ab"[number % 2]} for number in range(ROWS)]
 
-    remarks = init(tmp_path, writers.json_lines([*rows, {"x": 1, "mixed": [[1], [2, 3]], "y": "c"}]))
+    remarks = init(tmp_path, writers.json_lines([*rows, *[{"x": 1, "mixed": [[1], [2, 3]], "y": "c"}] * 100]))
 
-    assert "one of 3 classes, from x." in remarks
-    assert "leaves out mixed" in remarks
-    assert "reads all 2,501" in remarks
-
-
-def test_each_label_gets_the_output_of_its_name(tmp_path):
-    import keras
-
-    rows = "".join(f"{number},{1000 + number},{'abc'[number % 3]}\n" for number in range(30))
-    (tmp_path / "sample.csv").write_text(f"x,{NAME},Kind\n{rows}", "utf-8")
-    labels = ["--label", NAME, "--label", "kind"]
-
-    CliRunner().invoke(
-        app, ["init", str(tmp_path / "sample.csv"), *labels, "--into", str(tmp_path)], catch_exceptions=False
-    )
-
-    model, signature, (run,) = bound(tmp_path)
-    assert list(signature.inputs) == ["x"]
-    columns = {name: keras.ops.array(np.array(run.rows[name].to_pylist())) for name in run.rows.schema.names}
-    inputs = {"x": columns.pop("x")}
-    outputs = model(inputs)
-    assert outputs["Kind"].shape == (30, 3)
-    table = {output: signature.columns[use.column].name for output, use in signature.labels.items()}
-    assert table == {"Gr_e_m_s": NAME, "Kind": "Kind"}
-    scores = model.train_on_batch(inputs, {key: columns[label] for key, label in table.items()}, return_dict=True)
-    assert scores["Gr_e_m_s_mae"] < 50
-    assert 0 <= scores["Kind_accuracy"] <= 1
-    assert scores["loss"] - scores["Kind_loss"] == pytest.approx(scores["Gr_e_m_s_loss"] / np.var(range(30)), rel=0.02)
+    assert "one of 3 classes." in remarks
+    assert "mixed   ignore        it often cannot be read: line 2501" in remarks
+    assert "reads all 2,600" in remarks
 
 
-@pytest.mark.parametrize("content", [b"1,2,3\n4,5,6\n", b"39,?,yes\n50,clerk,no\n", b"red,small\nblue,large\n"])
-def test_a_file_with_no_header_is_named_as_such(tmp_path, content):
-    with pytest.raises(InputError, match=r"has no header.*Add a first line"):
+def test_it_takes_several_labels_and_types_and_says_what_it_chose(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = "".join(f"r{row},{row % 7},{row * 13 % 5},{row % 3},{'abc'[row % 3]},{row % 4}\n" for row in range(300))
+    (tmp_path / "s.csv").write_text(f"request,a=b,shop,tell,Kind,{NAME}\n{rows}", "utf-8")
+
+    output = command(f"init s.csv --label '{NAME}' --label kind --type '{NAME}=regression' --type a=b=id")
+
+    assert output.splitlines()[:6] == [
+        f"The model predicts '{NAME}' as a number and 'Kind' as one of 3 classes.",
+        "  Column   Kind          Why",
+        "  request  ignore        it names the records: no value comes twice",
+        "  a=b      id            as --type says",
+        "  shop     number_or_id  whole numbers, which may be either",
+        "  tell     number_or_id  whole numbers, which may be either",
+    ]
+    assert output.count("warning") == output.count("warning: tell gives the label Kind away") == 1
+    assert {name: use.dtype for name, use in bound(tmp_path)[1].labels.items()} == {"Kind": "int32", NAME: "float32"}
+    assert runpy.run_path("model.py")["build"].__code__.co_code == models.auto.__code__.co_code
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--type x=idd", "x can be number, .* not 'idd'"), ("--type y=id", "y can be binary"), ("--type x", "user=id")],
+)
+def test_a_faulty_type_is_named(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.csv").write_text("x,y\n1,0\n")
+
+    with pytest.raises(ConfigError, match=message):
+        command(f"init s.csv --label y {options}")
+
+
+@pytest.mark.parametrize("content", [b"1,2,0\n4,5,1\n", b"39;?;yes\n50;clerk;no\n", b"red\tsmall\ta\nblue\tbig\tb\n"])
+def test_a_file_with_no_header_goes_by_places_or_by_the_given_names(tmp_path, monkeypatch, content):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"no column 'y'.*--columns"):
         init(tmp_path, content)
+
+    assert "reads all 2 records" in command("init sample --label c3 --into numbered")
+    assert "reads all 2 records" in command("init sample --label y --columns 'a, b,y' --into named")
+
+    assert list(bound(tmp_path / "numbered")[0]) == ["c1", "c2"]
+    assert load_job(tmp_path / "named" / "job.toml").source.columns == ("a", "b", "y")
+
+
+def test_a_directory_is_sampled_across_its_files_and_becomes_the_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in" / "day=1").mkdir(parents=True)
+    for name, text in {"day=1/a": "x;y\ncafé;a\n", "b": "x;y\nthé;b\n", "c.tmp": "x;y\n1;c\n", "_SUCCESS": ""}.items():
+        (tmp_path / "in" / name).write_text(text, "windows-1252")
+
+    output = command("init in --label y --into job --source encoding=windows-1252")
+
+    job = load_job(tmp_path / "job" / "job.toml")
+    assert "reads all 2 records" in output
+    assert (job.source.path, job.source.encoding) == (str(tmp_path / "in"), "windows-1252")
+    assert job.settings.model.classes == {"y": ("a", "b")}
+    with pytest.raises(ConfigError, match="would lie inside"):
+        command("init in --label y --into in/job")
 
 
 @pytest.mark.parametrize(

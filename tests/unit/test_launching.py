@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 from streamfit import ConfigError, InputError
-from streamfit.cli.launching.scaffold import write_job
+from streamfit.cli.init.scaffold import write_job
 from streamfit.cli.main import app
 from streamfit.config.job import load_job
 
@@ -98,7 +98,12 @@ def test_a_submission_that_could_not_work_is_refused(dry_run, options, message):
 
 @pytest.mark.parametrize(
     ("labels", "task"),
-    [(["no", "yes"], "yes or no"), ([0, 1], "yes or no"), ([0, 1, 2], "one of 3 classes"), ([0.5, 7], "a number")],
+    [
+        (["no", "yes"], "the chance of 'yes'"),
+        ([0, 1], "yes or no"),
+        ([0, 1, 2], "one of 3 classes"),
+        ([0.5, 7], "a number"),
+    ],
 )
 def test_init_chooses_the_task_from_the_label_and_keeps_names_as_text(tmp_path, labels, task):
     name = 'a\'"""\\{x}'
@@ -107,9 +112,9 @@ def test_init_chooses_the_task_from_the_label_and_keeps_names_as_text(tmp_path, 
 
     assert task in write_job(tmp_path / "sample.csv", "y", tmp_path / "job")[0]
 
-    exec((tmp_path / "job" / "model.py").read_text(), model := {})
-    assert (list(model["NUMBERS"]), list(model["WORDS"])) == ([name], ["word"])
-    assert list(load_job(tmp_path / "job" / "job.toml").settings.model.fill) == [name]
+    settings = load_job(tmp_path / "job" / "job.toml").settings
+    assert list(settings.features) == [name, "word"]
+    assert name in settings.model.options["start"]
     with pytest.raises(ConfigError, match="exists"):
         write_job(tmp_path / "sample.csv", "y", tmp_path / "job")
 

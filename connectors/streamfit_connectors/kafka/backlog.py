@@ -58,3 +58,22 @@ def scan(consumer: KafkaConsumer, backlogs: dict[TopicPartition, Backlog], until
                 consumer.pause(key)
                 del waiting[key]
     return not waiting
+
+
+def values_in(
+    consumer: KafkaConsumer, offsets: dict[TopicPartition, range], most_bytes: int, until: float
+) -> list[bytes]:
+    """The values at these offsets, or as many as have come by `until`, partition by partition."""
+    values: dict[TopicPartition, list[bytes]] = {key: [] for key in sorted(offsets)}
+    waiting, size = set(offsets), 0
+    consumer.assign(list(offsets))
+    for key, wanted in offsets.items():
+        consumer.seek(key, wanted.start)
+    while waiting and size < most_bytes and time.monotonic() < until:
+        for key, records in consumer.poll(timeout_ms=10, max_records=5000).items():
+            values[key] += (found := [each.value for each in records if each.value and each.offset in offsets[key]])
+            size += sum(map(len, found))
+        for key in [key for key in waiting if consumer.position(key) >= offsets[key].stop]:
+            consumer.pause(key)
+            waiting.remove(key)
+    return [value for each in values.values() for value in each]

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, OffsetSpec, TopicPartition, errors
 from kafka.admin import ConfigResource
 
-from streamfit_connectors.kafka.backlog import CONSUMER_CONFIG, Backlog, scan
+from streamfit_connectors.kafka.backlog import CONSUMER_CONFIG, Backlog, scan, values_in
 from streamfit_connectors.kafka.client import TimedClient
 from streamfit_connectors.kafka.errors import BrokerRefused, BrokerUnreachable
 from streamfit_connectors.kafka.offsets import Offsets, Partition
@@ -92,6 +92,17 @@ class Broker:
     def extents(self) -> dict[Partition, range]:
         """The offsets that each partition holds. Under read_committed, they end at the oldest open transaction."""
         return self._retry("list offsets", lambda: self._ask(self._extents))
+
+    def first_values(self, most: int, most_bytes: int) -> list[bytes]:
+        """Up to about that many of the oldest messages, shared among the partitions, without tombstones."""
+
+        def read() -> list[bytes]:
+            extents = {TopicPartition(*key): held for key, held in self._ask(self._extents).items() if held}
+            shares = {key: held[: max(most // len(extents), 1)] for key, held in extents.items()}
+            until = (time.monotonic() + self._deadline) / 2
+            return self._consumer.run(lambda consumer: values_in(consumer, shares, most_bytes, until), self._deadline)
+
+        return self._retry("read messages", read)
 
     def topic_ids(self) -> dict[str, str]:
         """Each topic's id, which changes if it is deleted and created again. Brokers before Kafka 2.8 give none."""

@@ -63,14 +63,24 @@ def demo(
 
 @app.command()
 def init(
-    sample: Annotated[Path, typer.Argument(help="A file of CSV with a header, JSON Lines, Parquet, Avro or TFRecord.")],
+    sample: Annotated[str, typer.Argument(help="A file, a directory of files, or kafka://HOST:PORT/TOPIC.")],
     label: Annotated[list[str], typer.Option(metavar="COLUMN", help="What to predict. Repeat it for more outputs.")],
     into: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path(),
+    types: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--type", metavar="COLUMN=KIND", help="A feature's kind, such as id or ignore, or a label's task."
+        ),
+    ] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,C", help="The fields of CSV that has no header.")] = None,
+    source: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="A key of the job's source, such as format=json.")
+    ] = None,
 ) -> None:
     """Write a job file and a model for a sample of the data."""
     from streamfit.cli.launching import commands
 
-    commands.init(sample, label, into)
+    commands.init(sample, label, into, types or (), columns, source or ())
 
 
 @app.command()

@@ -31,14 +31,13 @@ def choose_label(profile: Profile, task: Task | None = None) -> Label:
         if is_share and (task == "binary" or (profile.is_whole and not task)):
             return Label(column=name, task="binary")
         are_numbered = profile.is_whole and seen == list(range(len(seen)))
-        if profile.is_whole and task == "classes" and 0 <= seen[0] <= 1 and 0 < seen[-1] < MOST_CLASSES:
-            return Label(column=name, task="classes", size=int(seen[-1]) + 1)
-        if not task and are_numbered and len(seen) <= _FEW_CLASSES:
+        if are_numbered and len(seen) > 1 and (task == "classes" or (not task and len(seen) <= _FEW_CLASSES)):
             return Label(column=name, task="classes", size=len(seen))
-        if not task and not (seen == [-1, 1] and "int" in profile.column.dtype):
+        if not task and seen != [-1, 1]:
             return Label(column=name, task="regression")
-        if "int" not in profile.column.dtype:
-            raise InputError(f"The label {name!r} holds floats, which cannot be the names of classes.")
+        if not profile.is_whole:
+            raise InputError(f"The label {name!r} has fractions, so its task cannot be {task}.")
+        seen = list(map(int, seen))
     most = 2 if task == "binary" else max(_FEW_CLASSES, min(MOST_CLASSES, profile.present // _ROWS_PER_CLASS))
     if not 2 <= len(seen) <= most:
         count = "only one value so far" if len(seen) < 2 else f"over {most:,} different values"

@@ -28,8 +28,9 @@ class Output(Pooled):
         arguments = {"features": Features({}, {label: features.labels[label]}), "label": label, "start": start}
         super().__init__(arguments, **{"name": layer_name("predict", label)} | keywords)
         self.label_name, self.task, self.size = label, features.labels[label].task, features.labels[label].size
-        is_number = self.task == "regression"
-        self.scaler = Scaler([features.labels[label].column], start, limit=100, name="scaler") if is_number else None
+        self.scaler = None
+        if self.task == "regression":  # a mean that moved fast would answer the same errors as the model does
+            self.scaler = Scaler([features.labels[label].column], start, limit=100, start_rows=20_000, name="scaler")
 
     def call(self, scores: Tensor, training: bool | None = None) -> Tensor:
         scores = tf.cast(scores, tf.float32)

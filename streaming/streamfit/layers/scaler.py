@@ -15,8 +15,6 @@ from streamfit.layers.base import Pooled, Start, Tensor
 LARGEST = 1e15
 """Larger values count as this one, so that sums of their squares fit a float32."""
 _WINDOW_ROWS = 50_000
-_START_ROWS = 500
-"""What a given mean and deviation weigh against the stream's rows."""
 _RECENT_ROWS = 512
 _SETTLED_ROWS = 256
 _NEW_UNITS = math.log(50)
@@ -25,9 +23,12 @@ _COUNT, _MEAN, _DEVIATION, _SIZED, _SIZE, _RECENT_SIZE = range(6)
 
 
 class Scaler(Pooled):
-    """Standardises columns of numbers by the rows before this minibatch. A value counts up to `limit` deviations."""
+    """Standardises columns of numbers by the rows before this minibatch.
 
-    def __init__(self, names: Sequence[str], start: Start, limit: float, **keywords: Any) -> None:
+    A value counts up to `limit` deviations. What `start` gives weighs as much as `start_rows` of the stream's rows.
+    """
+
+    def __init__(self, names: Sequence[str], start: Start, limit: float, start_rows: int, **keywords: Any) -> None:
         super().__init__({}, **keywords)
         self._limit = limit
         state = np.zeros((6, len(names)), np.float32)
@@ -35,7 +36,7 @@ class Scaler(Pooled):
             if name in (start or {}):
                 mean, deviation = _mean_and_deviation(name, (start or {})[name])
                 size = math.log(abs(mean) + deviation or 1)
-                state[:, place] = _START_ROWS, mean, deviation, 1, size, size
+                state[:, place] = start_rows, mean, deviation, 1, size, size
         self.state = self.add_weight(state.shape, keras.initializers.Constant(state), trainable=False, name="moments")
         self.built = True
 

@@ -22,7 +22,7 @@ _SOLVER_STEPS = 8
 _LEAST_NOISE = 1e-4
 # For each kind of term: its first weight, its own damping, and its share of a learner's.
 _BIAS, _NUMBER, _EVIDENCE = (0.0, 0.1, 1.0), (0.0, 2.0, 1.0), (0.0, 4.0, 1.0)
-_SLOW, _FAST, _OPINION = (0.5, 2.0, 0.4), (0.15, 2.0, 0.4), (0.0, 2.0, 0.4)
+_SLOW, _FAST, _OPINION = (0.3, 2.0, 0.4), (0.1, 2.0, 0.4), (0.0, 2.0, 0.4)
 
 
 @serializable

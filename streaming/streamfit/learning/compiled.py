@@ -160,7 +160,9 @@ def _require_fixed_slices(rows: list[Tensor]) -> None:
     """Refuses a slice whose place varies, as `RandomCrop`'s does. TensorFlow would compile anew for each call."""
     varying = {each.op for each in rows}
     for operation in rows[0].graph.get_operations():
-        if operation.type in ("Slice", "StridedSlice") and any(each.op in varying for each in operation.inputs[1:]):
+        # Strings lead nowhere in these programs.
+        is_slice = operation.type in ("Slice", "StridedSlice") and operation.inputs[0].dtype != tf.string
+        if is_slice and any(each.op in varying for each in operation.inputs[1:]):
             raise NotCompilableError("it takes a slice at a place that varies, and XLA would compile again for each")
         is_fed = operation.type != "Shape" and any(each.op in varying for each in operation.inputs)
         if is_fed or operation.type == "ReadVariableOp":

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import keras
 
 from streamfit import layers
-from streamfit.models.cross_network import dcn
+from streamfit.models import dcn
 
 
 def auto(

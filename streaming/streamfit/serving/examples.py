@@ -38,7 +38,8 @@ class ExampleParser:
     def parse(self, examples: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
         """Returns `Columns`, with None for a label, and each ragged column's lengths by its index."""
         fields = tf.io.parse_example(
-            examples, {name: tf.io.RaggedFeature(_LISTS[each]) for name, each in self.lists.items()}
+            examples,
+            {name: tf.io.RaggedFeature(_LISTS[each], row_splits_dtype=tf.int64) for name, each in self.lists.items()},
         )
         columns, lengths = [None] * len(self._signature.columns), {}
         for index in self._read:
@@ -89,7 +90,7 @@ def _padded(values: tf.RaggedTensor, column: Column) -> tuple[Tensor, Tensor]:
     if (fill := stand_in(column)) is not None:
         filler = tf.constant(fill if fill.ndim else fill.repeat(column.step_size), values.dtype)
         counts = tf.cast(values.row_lengths() == 0, tf.int64)
-        fills = tf.RaggedTensor.from_row_lengths(tf.tile(filler, [tf.reduce_sum(counts)]), counts * len(filler))
+        fills = tf.RaggedTensor.from_row_lengths(tf.tile(filler, [tf.reduce_sum(counts)]), counts * filler.shape[0])
         values = tf.concat([values, fills], 1)
     if column.truncate:
         values = values[:, -column.size :] if column.truncate == "start" else values[:, : column.size]

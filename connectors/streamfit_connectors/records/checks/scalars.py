@@ -57,6 +57,8 @@ def _settle_missing(checked: Checked, missing: np.ndarray, column: Column) -> No
     stand_in, why = (pa.scalar(None, kind) if column.loose else None), ""
     if column.fill == UNKNOWN and pa.types.is_floating(kind) and not column.classes:
         stand_in = pa.scalar(np.nan, kind)
+    elif column.fill == "" and kind == pa.string():
+        stand_in = pa.scalar("")
     elif column.fill is not None:
         classes = column.classes if isinstance(column.fill, str | bool) else ()
         fill = check(pa.array([column.fill]), replace(column, fill=None, classes=classes))
@@ -215,12 +217,16 @@ def _is_utf8(value: bytes | None) -> bool:
 
 
 def _to_classes(array: pa.Array, column: Column) -> Checked:
-    checked = _to_text(array, "string")
+    are_numbers = all(each.removeprefix("-").isdecimal() for each in column.classes)
+    checked = _to_ids(array, is_number=True) if are_numbers else _to_text(array, "string")
     found = checked.values.fill_null("").dictionary_encode()
     classes = Names(column.classes)
     matches = [classes.index(name) for name in found.dictionary.to_pylist()]
     indexes = np.array([-1 if match is None else match for match in matches], int)[found.indices.to_numpy()]
-    checked.refuse((indexes < 0) & ~nulls(array), f"is not one of the classes {listing(column.classes)}")
+    checked.refuse(
+        (indexes < 0) & ~(nulls(array) if checked.missing is None else checked.missing),
+        f"is not one of the classes {listing(column.classes)}",
+    )
     numbers = check(pa.array(np.maximum(indexes, 0)), Column(column.name, column.dtype, loose=column.loose))
     return Checked(numbers.values, checked.missing, checked.problems + numbers.problems)
 

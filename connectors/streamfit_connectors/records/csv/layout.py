@@ -145,7 +145,8 @@ def _with_header(lines: list[tuple[int, bytes]], choices: Sequence[bytes], colum
     texts = [line for _, line in lines]
     found = _header_by_names(texts, choices, wanted) or _header_by_shape(texts, choices)
     if found is None:
-        return Layout(choices[0], 0)
+        widths = {each: Counter(count_fields(line, each) or 0 for line in texts).most_common(1) for each in choices}
+        return Layout(choices[0], max((width for found in widths.values() for width, _ in found), default=0))
     delimiters, row = found
     names = _cells(texts[row], delimiters)
     titles = {offset for offset, line in lines[:row] if not _is_data(_cells(line, delimiters), len(names))}

@@ -14,13 +14,14 @@ from streamfit.config.job import load_job
 from streamfit.protocol.errors import ConfigError
 
 
-def init(sample: Path, labels: Sequence[str], folder: Path) -> None:
-    from streamfit.cli.launching.scaffold import write_job
+def init(
+    sample: str, labels: Sequence[str], folder: Path, types: Sequence[str], columns: str | None, source: Sequence[str]
+) -> None:
+    from streamfit.cli.init.arguments import source_keys, types_of
+    from streamfit.cli.init.scaffold import write_job
 
-    remarks = write_job(sample, labels, folder)
-    print(harmless("\n".join(remarks)))
-    job = harmless(shlex.quote(str(folder / "job.toml")))
-    print(f"Wrote model.py and job.toml, and copied the sample to drops/. Next: streamfit check {job}")
+    remarks = write_job(sample, labels, folder, types_of(types), source_keys(source, columns))
+    print(harmless("\n".join(remarks)), f"Next: streamfit check {harmless(shlex.quote(str(folder / 'job.toml')))}")
 
 
 def check(file: Path, verbose: bool) -> None:

@@ -1,0 +1,1 @@
+"""`streamfit init`: reads a sample, proposes features and labels, and writes a job."""

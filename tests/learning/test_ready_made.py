@@ -1,0 +1,216 @@
+"""The ready-made models, from raw records to a served request."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from streamfit import ConfigError, layers, models
+from streamfit.layers.metrics import LogitAUC
+from streamfit.layers.scaler import Scaler
+from streamfit.learning.models import check_arguments
+from streamfit.serving.raw_values import converted
+from streamfit_connectors.records.conform import conform_objects
+from streamfit_connectors.records.contract import Column
+from tests.learning.harness import Job, settings
+from tests.learning.local import LocalJob, predictions
+from tests.learning.test_id_embedding import assert_same_state, records
+from tests.support import chosen_features
+from tests.unit.records import writers
+
+PRICE = "Price (€/kg)"
+LABELS = ["clicked", "size", PRICE]
+SMALL = {"capacity": 2000}
+
+
+def events(count, seed=0):
+    """Each feature alone decides a share of the click, and each is sometimes missing."""
+    random = np.random.default_rng(seed)
+    for _ in range(count):
+        signs, user, x = random.choice([-1, 1], 7).tolist(), int(random.integers(10)), float(random.normal())
+        features = {
+            "user": {"id": 10**12 + 2 * user + (signs[0] > 0)},
+            "viewed": [7] * int(random.integers(3)) + [100 + signs[1]],
+            "query": f"Buy, {'RED' if signs[2] > 0 else '青'} shoes {user}",
+            "shown": f"2024-03-{user + 1:02}T{12 + 6 * signs[3]:02}:30:00+01:00",
+            "vector": [signs[4] * 1e-4, 3.5],
+            "mobile": signs[5] > 0,
+            "bytes": 1e9 + 1e8 * signs[6] + 0.5,
+        }
+        present = {name: value for name, value in features.items() if random.random() > 0.03}
+        yield present | {
+            "x": x,
+            "clicked": int(sum(signs) > 0),
+            "size": "SML"[(x > -0.5) + (x > 0.5)],
+            PRICE: 5e5 + 1e4 * x,
+        }
+
+
+@pytest.fixture(scope="module")
+def trained():
+    features = {"viewed": {"kind": "ids", "max_length": 2}, "user.id": {"kind": "id", "min_count": 2, "capacity": 50}}
+    keywords = {"label": LABELS, "batch_size": 256, "options": SMALL, "features": features, "fill": {"x": 0.25}}
+    job = LocalJob(models.auto, list(events(300)), **keywords)
+    job.train(list(events(1024)), xla=True)
+    return job
+
+
+def test_auto_has_learned_every_kind_and_task_from_a_thousand_rows_in_the_fast_loop(trained):
+    scores = trained.score(list(events(500, seed=1))).scores
+
+    assert trained.learner._loop.xla_obstacle is None
+    assert scores["clicked_auc"] > 0.97  # it would be 0.95 at most without any one feature
+    assert scores["size_accuracy"] > 0.85
+    assert scores[f"{PRICE}_mae"] < 2000
+    assert scores["clicked_loss"] == pytest.approx(scores["clicked_log_loss"])
+
+
+@pytest.mark.parametrize("builder", [models.linear, models.dcn])
+def test_the_others_learn_them_too(builder):
+    job = LocalJob(builder, list(events(300)), label=LABELS, batch_size=64, options=SMALL)
+    job.train(list(events(3200)))
+
+    scores = job.score(list(events(500, seed=1))).scores
+
+    assert scores["clicked_auc"] > 0.97
+    assert scores["size_accuracy"] > 0.85
+    assert scores[f"{PRICE}_mae"] < 3500  # predicting the mean would give 8,000
+
+
+SERVE = """
+import json, sys
+sys.modules["streamfit"] = sys.modules["keras"] = None
+import tensorflow as tf
+served, (columns, examples) = tf.saved_model.load(sys.argv[1]).signatures, json.load(sys.stdin)
+specs = served["serving_default"].structured_input_signature[1]
+raw = served["serving_default"](**{name: tf.constant(columns[spec.name], spec.dtype) for name, spec in specs.items()})
+parsed = served["serve_examples"](examples=tf.constant(list(map(bytes.fromhex, examples))))
+print(json.dumps([{name: each.numpy().tolist() for name, each in found.items()} for found in (raw, parsed)]))
+"""
+
+
+def test_plain_tensorflow_serves_raw_values_and_examples_as_the_trainer_scores_them(trained, tmp_path):
+    rows = [*events(40, seed=2), {"clicked": 1, "size": "S", PRICE: 1.0}]
+    flat = [{"user.id": row.get("user", {}).get("id"), **row, "user": None} for row in rows]
+    names = list(trained.features)
+    whole = [at for at, row in enumerate(flat) if all(row.get(name) is not None for name in names)]
+    whole = [at for at in whole if len(flat[at]["viewed"]) == 3]
+    examples = [writers.example({name: row.get(name) for name in names}).hex() for row in flat]
+    request = json.dumps([{name: [flat[at][name] for at in whole] for name in names}, examples])
+    saved = trained.export(tmp_path / "saved")
+
+    answer = subprocess.run([sys.executable, "-c", SERVE, saved], input=request, capture_output=True, text=True)
+
+    assert not answer.returncode, answer.stderr
+    raw, parsed = json.loads(answer.stdout)
+    chances, scores = np.ravel(parsed["clicked"]), trained.score(rows).scores
+    clicked, prices = (np.array([row[name] for row in rows]) for name in ("clicked", PRICE))
+    assert -np.log(np.where(clicked, chances, 1 - chances)).mean() == pytest.approx(
+        scores["clicked_log_loss"], rel=1e-4
+    )
+    assert np.abs(np.ravel(parsed[PRICE]) - prices).mean() == pytest.approx(scores[f"{PRICE}_mae"], rel=1e-4)
+    assert len(whole) > 5
+    np.testing.assert_allclose(np.ravel(raw["clicked"]), chances[whole], atol=1e-5)
+    np.testing.assert_allclose([each["clicked"] for each in predictions(saved, rows)], chances, atol=1e-5)
+
+
+def test_a_saved_model_reads_times_as_the_decoders_do():
+    texts = [
+        "2024-02-29",
+        "1969-12-31 23:59",
+        "2100-03-01T01:02:03.25Z",
+        "2023-01-15T08:00:00-0530",
+        "2023-07-01T08+02",
+    ]
+    column = Column("t", "float64", fill="NaN", form="time")
+    expected = conform_objects([{"t": each} for each in [*texts, "1700000000", ""]], [column]).rows["t"].to_numpy()
+
+    found = converted(tf.constant([*texts, "1700000000", ""]), column, "float64")
+
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_two_workers_learn_what_one_does(nodes):
+    random = np.random.default_rng(0)
+    data = {"user": random.integers(9, size=90), "x": random.lognormal(size=90), "y": random.normal(size=90)}
+    keywords = {"batch_size": 16, "options": {"capacity": 30}}
+    alone = LocalJob(models.auto, records(data), **keywords)
+    alone.train(records(data))
+    job = Job(nodes(2), models.auto, data, chosen_features(records(data), settings()), **keywords)
+
+    report = job.train(data, splits=[1, 89])
+
+    assert report.id_tables["ids"]["evictions"] > 0
+    assert_same_state(job.state(), alone.state(), tolerance=2e-3)
+
+
+def test_auto_follows_a_rule_that_turns_round_and_numbers_that_wake_up_or_change_units():
+    random = np.random.default_rng(0)
+
+    def rows(count, sign=1, unit=1.0, awake=0):
+        x, late = random.normal(size=(2, count))
+        return records({"x": unit * (x + 5), "late": 7.5 + awake * 1e5 * late, "y": (sign * x + awake * late > 0) * 1})
+
+    job = LocalJob(models.auto, rows(50), batch_size=256, options=SMALL)
+    job.train(rows(20_480))
+
+    for change in ({"sign": -1}, {"sign": -1, "unit": 1e6}, {"sign": -1, "unit": 1e-3, "awake": 1}):
+        during = job.train(rows(10_240, **change))
+        assert (during.skipped, during.scores["loss"] < 1) == (0, True), change
+        assert job.score(rows(500, **change)).scores["auc"] > 0.98, change
+
+
+def test_a_scaler_is_not_thrown_by_an_outlier_a_large_mean_or_single_rows():
+    scaler, random = Scaler(["outlier", "offset"], None, limit=20, start_rows=0), np.random.default_rng(0)
+    step = tf.function(lambda values: scaler(values, training=True))
+
+    for number in range(600):
+        values = random.normal([0, 1e6], [1, 10], (1, 2))
+        step(tf.constant(np.add(values, [3e38 * (number == 500), 0]), tf.float32))
+
+    np.testing.assert_allclose(scaler.moments()[1], [1, 10], rtol=0.4)
+
+
+def test_the_auc_ranks_small_chances():
+    metric = LogitAUC()
+
+    metric.update_state(tf.constant([0, 0, 1, 0, 1]), tf.constant([[1e-5], [1e-4], [5e-4], [1e-3], [2e-3]]))
+
+    assert float(metric.result()) == pytest.approx(5 / 6)
+
+
+def own(features, units=4):
+    import keras
+
+    inputs = layers.inputs(features)
+    both = keras.ops.concatenate([layers.Numbers(features)(inputs), layers.Ids(features, 1, 9)(inputs)[..., 0]], 1)
+    model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Dense(units)(both)))
+    model.compile("adam", "mse")
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
+def test_a_builder_of_ones_own_gets_features_and_options():
+    rows = [{"amounts": [0.5] * (row % 3), "word": "ab"[row % 2], "y": 1.5} for row in range(9)]
+    job = LocalJob(own, rows, options={"units": 7})
+
+    report = job.train([*rows, {"y": 1.0}])
+
+    assert (report.trained, report.id_tables["ids"]["size"]) == (10, 3)
+    assert job.model.layers[-2].units == 7
+
+
+@pytest.mark.parametrize(
+    ("builder", "keywords", "message"),
+    [
+        (own, {"options": {"unit": 1}}, "`own` has no option `unit`. Did you mean `units`"),
+        (lambda: None, {"features": {"x": "id"}}, r"no parameter `features`, so \[features\] would have no effect"),
+        (lambda size: None, {}, r"missing a required argument: 'size'. \[model.options\]"),
+    ],
+)
+def test_arguments_that_do_not_fit_the_builder_are_refused(builder, keywords, message):
+    with pytest.raises(ConfigError, match=message):
+        check_arguments(builder, settings(**keywords))
