@@ -12,7 +12,7 @@ from pyspark.sql import SparkSession
 
 from benchmarks.measuring import judged, ratio, seconds_of, spread
 from benchmarks.pages import Result, table
-from benchmarks.sides import with_streamfit
+from benchmarks.sides import Job, with_streamfit
 from benchmarks.streams import groceries
 
 FIELDS = ("household_id", "store_id", "product_id")
@@ -54,6 +54,12 @@ def capacity_within(budget: float, min_count: int) -> int:
     return max(each for each in range(1, int(budget / _ROW_BYTES), 10) if size(each) <= budget)
 
 
+def megabytes_of_node(job: Job) -> int:
+    """The program is the largest of a node's processes."""
+    supervisor = psutil.Process(job.trainer._service.workers.cluster.chief.pid)
+    return max(each.memory_info().rss for each in supervisor.children(recursive=True)) >> 20
+
+
 def growth(spark: SparkSession, folder: Path, rounds: int) -> str:
     """Each side's three columns are drawn evenly from a third of its population each."""
     random, names = np.random.default_rng(0), [f"{each:,}" for each in POPULATIONS]
@@ -72,9 +78,7 @@ def growth(spark: SparkSession, folder: Path, rounds: int) -> str:
                     pa.table(columns | {"y": columns[FIELDS[0]] % 2}), file := folder / f"{name}-{turn}.parquet"
                 )
                 seconds[name].append(seconds_of(lambda job=job, file=file: job([file])))
-                memory[name].append(
-                    psutil.Process(job.trainer._service._workers.cluster.chief.pid).memory_info().rss >> 20
-                )
+                memory[name].append(megabytes_of_node(job))
     slower = ratio(seconds[names[0]][1:], seconds[names[1]][1:])
     lines = [
         [name, spread([1e6 * each / ROWS for each in seconds[name][1:]], 2), memory[name][1], memory[name][-1]]

@@ -100,6 +100,28 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
                 },
             ),
         ],
+        "Are the id tables large enough?": [
+            graph(
+                "Ids in each table",
+                "short",
+                "A full table evicts an eighth of its ids at a time. Empty for a model with no IdEmbedding.",
+                {
+                    "{{table}}": level("id_table_size", "table"),
+                    "{{table}}: capacity": level("id_table_capacity", "table"),
+                },
+                12,
+            ),
+            graph(
+                "Admissions and evictions a second",
+                "short",
+                "If ids that matter are evicted for capacity, raise it or min_count.",
+                {
+                    "{{table}}: admitted": rate("id_table_admissions_total", "table"),
+                    "{{table}}: {{reason}}": rate("id_table_evictions_total", "table, reason"),
+                },
+                12,
+            ),
+        ],
         "Is the data healthy?": [
             graph(
                 "Share rejected",
