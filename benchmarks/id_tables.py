@@ -66,7 +66,7 @@ def growth(spark: SparkSession, folder: Path, rounds: int) -> str:
     seconds: dict[str, list[float]] = {name: [] for name in names}
     memory: dict[str, list[int]] = {name: [] for name in names}
     with ExitStack() as stack:
-        keys = {"label": "y", "options": {"rows": CAPACITY}}
+        keys = {"label": "y", "options": {"rows": CAPACITY}, "xla": True}
         jobs = [
             stack.enter_context(with_streamfit(spark, folder / name, build, {"format": "parquet"}, **keys))
             for name in names

@@ -15,13 +15,23 @@ import pytest
 
 import streamfit
 from streamfit.cli.targets import targets
-from tests import models
 from tests.integration.harness import REPOSITORY, Job, await_rows, examples, json_lines, node_processes
 from tests.services.prometheus import Prometheus, program
 from tests.support import wait_until
 
 DEPLOY = REPOSITORY / "deploy"
 MARKUP = b"<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
+
+
+def with_ids():
+    """A classifier with an id table, for that table's panels."""
+    import keras
+
+    x = keras.Input((3,), name="x")
+    effects = streamfit.layers.IdEmbedding(1, 16, combiner="sum")(keras.ops.cast(x, "int64"))
+    model = keras.Model(x, keras.ops.sigmoid(keras.layers.Dense(1)(x) + effects))
+    model.compile(keras.optimizers.SGD(0.3), "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +48,7 @@ def run(spark, kafka, tmp_path_factory):
     producer.start()
     paths = {"checkpoint": folder / "checkpoint", "publish": folder / "served", "metrics_tensorboard": folder / "board"}
     try:
-        with streamfit.Trainer(spark, models.classifier, label="y", xla=False, metrics_port=0, **paths) as trainer:
+        with streamfit.Trainer(spark, with_ids, label="y", xla=False, metrics_port=0, **paths) as trainer:
             trainer.attach(source={"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"})
             await_rows(trainer, 1)
             yield trainer, folder

@@ -111,6 +111,7 @@ class IdTables:
         self._on_reset(weight, tf.IndexedSlices(layer.reset(freed), rows))
         for owner, slot, initial in self._slots:
             if owner is weight:
-                slot.value.scatter_update(tf.IndexedSlices(tf.repeat(initial, len(freed), axis=0), rows))
+                values = tf.broadcast_to(initial, [len(freed), *slot.shape[1:]])
+                slot.value.scatter_update(tf.IndexedSlices(values, rows))
         if table := self._sparse.get(id(weight)):
             table.mark_shared(rows)
