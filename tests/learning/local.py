@@ -59,7 +59,9 @@ class LocalJob:
         self.builder, self.settings = builder, self._all_settings.model
         columns = infer_objects(sample)
         self.fields = to_fields(columns)
-        self.features = chosen_features(sample, self._all_settings) if takes_features(builder) else None
+        self.features = (
+            chosen_features(sample, self._all_settings) if takes_features(builder, self._all_settings) else None
+        )
         self.model, self.signature = bind(self._build(), self._build, columns, self.settings, self.features)
 
     def _build(self):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from functools import wraps
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ import tensorflow as tf
 from streamfit import ConfigError, layers, models
 from streamfit.layers.metrics import LogitAUC
 from streamfit.layers.scaler import Scaler
-from streamfit.learning.models import check_arguments
+from streamfit.learning.models import check_arguments, takes_features
+from streamfit.learning.warm_start import load_weights
 from streamfit.serving.raw_values import converted
 from streamfit_connectors.records.conform import conform_objects
 from streamfit_connectors.records.contract import Column
@@ -125,12 +127,14 @@ def test_a_saved_model_reads_times_as_the_decoders_do():
         "2023-01-15T08:00:00-0530",
         "2023-07-01T08+02",
     ]
+    others = ["2024-01-01T10:00:00.500000000Z", "1700000000", "-86400", "1.7e9", ""]
     column = Column("t", "float64", fill="NaN", form="time")
-    expected = conform_objects([{"t": each} for each in [*texts, "1700000000", ""]], [column]).rows["t"].to_numpy()
+    expected = conform_objects([{"t": each} for each in [*texts, *others]], [column]).rows["t"].to_numpy()
 
-    found = converted(tf.constant([*texts, "1700000000", ""]), column, "float64")
+    found = converted(tf.constant([*texts, *others]), column, "float64")
 
     np.testing.assert_array_equal(found, expected)
+    assert np.isnan(converted(tf.constant(["2024-13-45", "0000-00-00 00:00:00"]), column, "float64")).all()
 
 
 def test_two_workers_learn_what_one_does(nodes):
@@ -165,7 +169,7 @@ def test_auto_follows_a_rule_that_turns_round_and_numbers_that_wake_up_or_change
 
 
 def test_a_scaler_is_not_thrown_by_an_outlier_a_large_mean_or_single_rows():
-    scaler, random = Scaler(["outlier", "offset"], None, limit=20, start_rows=0), np.random.default_rng(0)
+    scaler, random = Scaler(["outlier", "offset"], None, limit=20, far=20, start_rows=0), np.random.default_rng(0)
     step = tf.function(lambda values: scaler(values, training=True))
 
     for number in range(600):
@@ -173,6 +177,32 @@ def test_a_scaler_is_not_thrown_by_an_outlier_a_large_mean_or_single_rows():
         step(tf.constant(np.add(values, [3e38 * (number == 500), 0]), tf.float32))
 
     np.testing.assert_allclose(scaler.moments()[1], [1, 10], rtol=0.4)
+
+
+def test_a_number_is_soon_predicted_again_after_an_early_outlier_and_after_changes_of_its_units():
+    random = np.random.default_rng(0)
+
+    def rows(count, unit=1.0):
+        x = random.normal(size=count)
+        return records({"x": x, "y": unit * (50 + x + random.normal(0, 0.1, count))})
+
+    job = LocalJob(models.auto, rows(50), batch_size=256, options=SMALL)
+    job.train([{"x": 999_999_999.0, "y": 999_999.0}, *rows(255)])
+
+    for unit in (1, 10, 1e4, 1):
+        job.train(rows(4096, unit))
+        assert job.score(rows(500, unit)).scores["mae"] < 0.3 * unit, unit  # predicting the mean would give 0.8
+
+
+def test_a_warm_start_refuses_features_in_another_order(tmp_path):
+    first, second = (
+        models.linear(layers.Features(dict.fromkeys(each, "number"), {"y": "binary"})) for each in ("ab", "ba")
+    )
+    first.save(tmp_path / "first.keras")
+
+    load_weights(first, tmp_path / "first.keras")
+    with pytest.raises(ConfigError, match=r"the file has a \(number\), b \(number\), y \(binary\); the job has b"):
+        load_weights(second, tmp_path / "first.keras")
 
 
 def test_the_auc_ranks_small_chances():
@@ -194,14 +224,28 @@ def own(features, units=4):
 
 
 @pytest.mark.filterwarnings("ignore:When providing `inputs` as a dict")
-def test_a_builder_of_ones_own_gets_features_and_options():
-    rows = [{"amounts": [0.5] * (row % 3), "word": "ab"[row % 2], "y": 1.5} for row in range(9)]
-    job = LocalJob(own, rows, options={"units": 7})
+def test_a_builder_of_ones_own_gets_features_and_options_and_is_served_alike(tmp_path):
+    rows = [{"amounts": [0.5] * (row % 3), "account": 123456789.0 + row % 2, "y": row % 2 + 0.5} for row in range(9)]
+    job = LocalJob(own, rows, options={"units": 7}, features={"amounts": {"kind": "numbers", "max_length": 2}})
 
     report = job.train([*rows, {"y": 1.0}])
 
     assert (report.trained, report.id_tables["ids"]["size"]) == (10, 3)
     assert job.model.layers[-2].units == 7
+    served = tf.saved_model.load(job.export(tmp_path / "saved"))
+    for account in (123456789, 123456790):
+        request = {"amounts": [1.5] * 7, "account": account}
+        raw = served.serve({"amounts": tf.constant([[1.5] * 7]), "account": tf.constant([account], tf.float64)})
+        parsed = served.serve_examples(tf.constant([writers.example(request)]))
+        squared = pytest.approx(job.score([request | {"y": 0.0}]).scores["loss"], rel=1e-5)
+        assert [float(each[0, 0]) ** 2 for each in (raw, parsed)] == [squared] * 2
+
+
+@pytest.mark.parametrize("builder", [lambda features=None: 0, lambda features=("a",): 0, wraps(own)(lambda: 0)])
+def test_a_builder_that_can_do_without_features_is_called_without(builder):
+    check_arguments(builder, settings())
+
+    assert not takes_features(builder, settings())
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ def chosen(columns, **keywords):
     ("name", "make", "kind"),
     [
         ("price", lambda row: row / 7, "number"),
+        ("as_text", lambda row: f"{row / 4:.2f}" if row % 20 else "?", "number"),
+        ("nanos", lambda row: f"2024-01-01T10:00:00.{row:09}Z", "time"),
         ("flag", lambda row: row % 3 == 0, "number"),
         ("constant", lambda row: 5, "number_or_id"),
         ("channel", lambda row: row % 40, "number_or_id"),
@@ -74,6 +76,7 @@ def test_a_kind_is_inferred_from_the_values_and_the_name(name, make, kind):
         ([1, -1], {}, {"task": "binary", "classes": ("-1", "1")}),
         ([0, 1, 2], {}, {"task": "classes", "size": 3}),
         ([0, 1, 2], {"task": "regression"}, {"task": "regression"}),
+        ([*[0, 1] * 150, *[2] * 60, *[3] * 9, 4], {}, {"task": "regression"}),
         ([1, 2, 5], {}, {"task": "regression"}),
         ([1.0, 2.0, 5.0], {"task": {"y": "classes"}}, {"task": "classes", "size": 3, "classes": ("1", "2", "5")}),
         (["a"], {"classes": ["c", "b", "a"]}, {"task": "classes", "size": 3, "classes": ("c", "b", "a")}),

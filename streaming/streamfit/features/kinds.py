@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ import pyarrow.compute as pc
 
 from streamfit.features.profile import Profile
 from streamfit.protocol.features import Feature, Kind
-from streamfit_connectors.records.checks.numerals import MISSING_WORDS
+from streamfit_connectors.records.checks.kinds import text_kind
+from streamfit_connectors.records.checks.numerals import MISSING_WORDS, POINT
 from streamfit_connectors.records.checks.times import read_times
 
 _ID_WORDS = {"id", "ids", "key", "code", "codes", "zip", "sku", "no", "uuid", "guid", "ip", "hash", "uid"}
@@ -103,7 +105,7 @@ def _of_numbers(profile: Profile) -> tuple[Kind, str]:
 
 
 def _of_texts(profile: Profile) -> Choice:
-    step = max(len(profile.values) // _TEXTS_READ, 1)
+    name, step = profile.column.name, max(len(profile.values) // _TEXTS_READ, 1)
     texts = [each for each in profile.values[::step].to_pylist() if each.strip().lower() not in MISSING_WORDS]
 
     def chosen(kind: Kind, reason: str, dtype: str = "string", **keys: Any) -> Choice:
@@ -115,12 +117,15 @@ def _of_texts(profile: Profile) -> Choice:
         and not read_times(pa.array(texts), pa.timestamp("us", "UTC")).null_count
     ):
         return chosen("time", "it holds ISO 8601 times")
+    kinds = Counter(text_kind(each, POINT) for each in texts)
+    if kinds["float64"] and kinds["float64"] + kinds["int64"] >= 0.99 * len(texts) and not _is_named(name, _ID_WORDS):
+        return chosen("number", "it holds numbers with fractions, written as text")
     if lists := _as_lists(texts):
         lengths, elements = np.array(list(map(len, lists))), [each for values in lists for each in values]
         is_numeric = bool(elements) and not any(isinstance(each, str) for each in elements)
         is_whole = is_numeric and all(isinstance(each, int) for each in elements)
         is_small = is_whole and max(map(abs, elements)) < 256
-        kind, reason, keys = _of_lists(profile.column.name, set(lengths), lengths, is_numeric, is_whole, is_small)
+        kind, reason, keys = _of_lists(name, set(lengths), lengths, is_numeric, is_whole, is_small)
         return chosen(kind, reason, "int64" if is_whole else "float64" if is_numeric else "string", **keys)
     words, distinct = np.array([len(_WORD.findall(each)) for each in texts] or [0]), len(profile.values.unique())
     if words.mean() >= (1.5 if distinct > 200 else 2.5):

@@ -15,6 +15,7 @@ from streamfit.protocol.features import Features, Label, Task
 _FEW_CLASSES = 50
 _ROWS_PER_CLASS = 10
 """More than a few texts are classes only if they repeat this often, or a column of ids would pass."""
+_RARE = 0.005
 _GIVEN_AWAY = 0.9
 _FEWEST_ROWS = 50
 
@@ -31,7 +32,7 @@ def choose_label(profile: Profile, task: Task | None = None) -> Label:
         if is_share and (task == "binary" or (profile.is_whole and not task)):
             return Label(column=name, task="binary")
         are_numbered = profile.is_whole and seen == list(range(len(seen)))
-        if are_numbered and len(seen) > 1 and (task == "classes" or (not task and len(seen) <= _FEW_CLASSES)):
+        if are_numbered and len(seen) > 1 and (task == "classes" or (not task and not _is_count(profile, len(seen)))):
             return Label(column=name, task="classes", size=len(seen))
         if not task and seen != [-1, 1]:
             return Label(column=name, task="regression")
@@ -43,6 +44,12 @@ def choose_label(profile: Profile, task: Task | None = None) -> Label:
         count = "only one value so far" if len(seen) < 2 else f"over {most:,} different values"
         raise InputError(f"The label {name!r} has {count}, and classes need 2 to {most:,}. `classes` can list them.")
     return with_classes(name, tuple(map(str, seen)), task)
+
+
+def _is_count(profile: Profile, values: int) -> bool:
+    """Whether the numbers from 0 up thin out, so that a larger one may yet come."""
+    shares = np.bincount(profile.values.to_numpy().astype(int), minlength=values) / max(len(profile.values), 1)
+    return values > _FEW_CLASSES or (values > 4 and shares[-1] < _RARE and shares[-2] < shares[-3] < shares[-4])
 
 
 def with_classes(column: str, classes: tuple[str, ...], task: Task | None) -> Label:

@@ -37,7 +37,7 @@ class Numbers(Configured):
         names = [*self._singles, *elements, *self._lists]
         self._detailed = len(self._singles) if len(self._singles) <= FEW_NUMBERS else 0
         self.width = max(len(names) + self._detailed * (1 + len(bends)), 1)
-        self.scaler = Scaler(names, start, limit=20, start_rows=2000, name="scaler") if names else None
+        self.scaler = Scaler(names, start, limit=20, far=20, start_rows=2000, name="scaler") if names else None
         self.supports_masking = True
 
     def call(self, inputs: Mapping[str, Tensor], training: bool | None = None) -> Tensor:

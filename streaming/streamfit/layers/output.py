@@ -30,7 +30,9 @@ class Output(Pooled):
         self.label_name, self.task, self.size = label, features.labels[label].task, features.labels[label].size
         self.scaler = None
         if self.task == "regression":  # a mean that moved fast would answer the same errors as the model does
-            self.scaler = Scaler([features.labels[label].column], start, limit=100, start_rows=20_000, name="scaler")
+            self.scaler = Scaler(
+                [features.labels[label].column], start, limit=100, far=8, start_rows=20_000, name="scaler"
+            )
 
     def call(self, scores: Tensor, training: bool | None = None) -> Tensor:
         scores = tf.cast(scores, tf.float32)

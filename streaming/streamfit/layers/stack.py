@@ -80,6 +80,7 @@ class Stack(Output):
 
     def learn(self, labels: Tensor, weights: Tensor) -> Tensor:
         design, each, mixed, effects, opinion = self._kept()
+        is_unsettled = tf.cast(self.scaler.is_unsettled()[0], tf.float32) if self.scaler else tf.zeros([])
         targets, weights = self._targets(labels, weights)
         weights = tf.maximum(weights, 0)  # a negative curvature has no minimum
         errors = tf.stack([tf.reduce_sum(weights * (mixed - targets) ** 2), tf.reduce_sum(weights)])
@@ -95,6 +96,7 @@ class Stack(Output):
             tf.matmul(design * tf.transpose(curvatures)[..., None], design, transpose_a=True),
             tf.reduce_sum(weights * losses, [1, 2]),
             errors,
+            is_unsettled,
         )
         slopes = weights * (mixed - targets)
         parts = tf.stack([slopes, slopes, curvatures, curvatures], 1)
@@ -104,17 +106,18 @@ class Stack(Output):
         return loss
 
     def fold(self, *sums: Tensor) -> None:
-        gradient, curvature, losses, errors = sums
+        gradient, curvature, losses, errors, is_unsettled = sums
         rows, curvature = errors[1], curvature[:, None]
         known = self.curvature * tf.exp(-rows / self._memories)[:, None, None] + curvature
         step = _solved(known, self._damping, gradient)
         # No step may move the scores by more than about 1, beyond which the quadratic is no guide.
         moved = tf.math.divide_no_nan(tf.reduce_sum(step * _times(curvature, step), 2), curvature[..., 0, 0])
         self.kernel.assign_sub(step * tf.math.rsqrt(tf.maximum(moved, 1))[..., None])
-        self.curvature.assign(known)
-        kept = tf.exp(-rows / _JUDGED_ROWS)
-        self.recent_losses.assign(self.recent_losses * kept + losses - tf.reduce_min(losses))
-        self.noise.assign(self.noise * kept + errors)
+        # What was measured in a number's old units would mislead for long.
+        stays, kept = tf.cast(is_unsettled == 0, tf.float32), tf.exp(-rows / _JUDGED_ROWS)
+        self.curvature.assign(stays * known)
+        self.recent_losses.assign(stays * (self.recent_losses * kept + losses - tf.reduce_min(losses)))
+        self.noise.assign(stays * (self.noise * kept + errors) + (1 - stays))
 
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:

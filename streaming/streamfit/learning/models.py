@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -20,16 +20,27 @@ from streamfit.protocol.features import Features
 from streamfit.protocol.schema import Signature
 
 
-def takes_features(builder: Callable[..., Any]) -> bool:
-    """A parameter of that name with a default other than None is the builder's own affair."""
+def takes_features(builder: Callable[..., Any], settings: Settings) -> bool:
+    """A parameter of that name with a default may mean something else, so it gets only features that the job sets."""
     parameter = inspect.signature(builder).parameters.get("features")
-    return parameter is not None and parameter.default in (parameter.empty, None)
+    if parameter is None or _call_fault(builder, {"features": None}, partly=True):  # a decorator may supply it
+        return False
+    return parameter.default is parameter.empty or bool(settings.features or settings.model.task)
+
+
+def _call_fault(builder: Callable[..., Any], arguments: Mapping[str, Any], partly: bool = False) -> TypeError | None:
+    signature = inspect.signature(builder, follow_wrapped=False)
+    try:
+        (signature.bind_partial if partly else signature.bind)(**arguments)
+    except TypeError as error:
+        return error
+    return None
 
 
 def check_arguments(builder: Callable[..., Any], settings: Settings) -> None:
     """Refuses options that the builder does not take, and features or a task that it would not be given."""
     signature, name = inspect.signature(builder), getattr(builder, "__name__", "the builder")
-    options, is_given = settings.model.options, takes_features(builder)
+    options, is_given = settings.model.options, takes_features(builder, settings)
     if not is_given and (settings.features or settings.model.task):
         key = "[features]" if settings.features else "`task`"
         raise ConfigError(
@@ -40,10 +51,8 @@ def check_arguments(builder: Callable[..., Any], settings: Settings) -> None:
     if unknown := [key for key in options if key not in known and (key == "features" or not takes_any)]:
         hint = nearest(unknown[0], known) or f" It takes {', '.join(known) or 'none'}."
         raise ConfigError(f"model.options: `{name}` has no option `{unknown[0]}`.{hint}")
-    try:
-        signature.bind(**options, **{"features": None} if is_given else {})
-    except TypeError as error:
-        raise ConfigError(f"`{name}` cannot be called: {error}. [model.options] holds its arguments.") from None
+    if fault := _call_fault(builder, options | ({"features": None} if is_given else {})):
+        raise ConfigError(f"`{name}` cannot be called: {fault}. [model.options] holds its arguments.")
 
 
 def build_model(builder: Callable[..., Any], settings: ModelSettings, features: Features | None = None) -> keras.Model:

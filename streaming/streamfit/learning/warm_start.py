@@ -8,17 +8,19 @@ from __future__ import annotations
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 import keras
 
+from streamfit.layers.base import Configured
 from streamfit.learning import keras_compat
 from streamfit.learning.wiring import Wiring
 from streamfit.protocol.errors import ConfigError
 from streamfit.store.fingerprint import indented
+from streamfit_connectors.records.names import listing
 
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _BUCKET_KEYS = {"Hashing": ("num_bins", "salt", "mask_value"), "Discretization": ("bin_boundaries",)}
@@ -32,7 +34,8 @@ def load_weights(model: keras.Model, given: Path) -> None:
             with zipfile.ZipFile(given) as archive, archive.open("model.weights.h5") as weights:
                 shapes = _shapes(weights)
                 mappings = list(_other_mappings(archive, model))
-                moved = list(_moved_layers(json.loads(archive.read("config.json")), model))
+                config = json.loads(archive.read("config.json"))
+                moved = [*_moved_layers(config, model), *_other_features(config, model)]
         except (zipfile.BadZipFile, KeyError, OSError, ValueError) as error:
             raise ConfigError(f"The `warm_start` file is not a whole Keras 3 model file: {error}") from None
         keras_compat.save_weights(model, built)
@@ -67,7 +70,9 @@ def _other_shapes(given: dict[str, list[int]], built: dict[str, list[int]]) -> I
 
 def _moved_layers(file: dict[str, Any], model: keras.Model) -> Iterator[str]:
     """Keras pairs layers of one class by their order. This finds those whose name or inputs show another pairing."""
-    listed = file["config"].get("layers", []) if file["class_name"] in ("Functional", "Sequential") else []
+    listed = (
+        file["config"].get("layers", []) if file["class_name"] in ("Functional", "Sequential", "OnlineModel") else []
+    )
     layers = {each.get("name") or each["config"]["name"]: each for each in listed}
     inputs = keras.tree.flatten(keras_compat.input_structure(model))
     wiring = Wiring(model, [each.name for each in inputs if each is not None])
@@ -81,6 +86,25 @@ def _moved_layers(file: dict[str, Any], model: keras.Model) -> Iterator[str]:
             elif (own := wiring.inputs[id(layer)]) != reaching and own in sources:
                 now, was = (", ".join(sorted(each)) for each in (own, reaching))
                 yield f"{layer.name}: reads {now}, and would get weights for {was}"
+
+
+def _other_features(file: dict[str, Any], model: keras.Model) -> Iterator[str]:
+    """Our layers' weights go by the order of their features and labels, which for a new job is the source's."""
+
+    def meanings(configs: Iterable[dict[str, Any]]) -> list[str]:
+        groups = [each["features"] for each in configs if isinstance(each.get("features"), dict)]
+        features = [f"{name} ({each['kind']})" for group in groups for name, each in group["features"].items()]
+        labels = [
+            f"{name} ({', '.join(each.get('classes') or [each['task']])})"
+            for group in groups
+            for name, each in group["labels"].items()
+        ]
+        return list(dict.fromkeys([*features, *labels]))
+
+    theirs = meanings(each["config"] for each in file["config"].get("layers", []))
+    ours = meanings(each.get_config() for each in model.layers if isinstance(each, Configured))
+    if theirs and ours and theirs != ours:
+        yield f"the file has {listing(theirs)}; the job has {listing(ours)}. `inputs` and `label` set their order"
 
 
 def _inputs_reaching(name: str, layers: dict[str, Any]) -> set[str]:

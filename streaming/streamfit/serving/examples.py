@@ -20,7 +20,10 @@ _LISTS = {"bytes_list": tf.string, "int64_list": tf.int64, "float_list": tf.floa
 def source_types(fields: Fields, features: Features | None) -> dict[str, str]:
     """The type that the source gave each field's values."""
     types = {each.name: each.dtype for each in from_fields(fields)}
-    return types | {name: each.dtype for name, each in (features or {}).items() if each.dtype}
+    for name, feature in (features or {}).items():
+        # The floats of an Example have too few digits for an id.
+        types[name] = "int64" if feature.kind == "number_or_id" else feature.dtype or ""
+    return types
 
 
 class ExampleParser:

@@ -40,7 +40,7 @@ def export(
 ) -> None:
     function = builder.load(out.parent)
     check_arguments(function, settings)
-    features = kept(saved.features, settings) if takes_features(function) else None
+    features = kept(saved.features, settings) if takes_features(function, settings) else None
     build = partial(build_model, function, settings.model, features)
     model, signature = bind(build(), build, from_fields(saved.fields), settings.model, features)
     create_variables(model, signature)

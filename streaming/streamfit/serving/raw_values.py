@@ -9,12 +9,13 @@ import pyarrow as pa
 import tensorflow as tf
 
 from streamfit.learning import Tensor
+from streamfit_connectors.records.checks.numerals import PLAIN
 from streamfit_connectors.records.checks.scalars import check
 from streamfit_connectors.records.contract import Column
 
 _ISO_8601 = (
-    r"^(\d{4})-(\d\d)-(\d\d)"
-    r"(?:[T ](\d\d)(?::?(\d\d)(?::?(\d\d(?:\.\d+)?))?)?(?:Z|([+-])(\d\d)(?::?(\d\d))?(?::\d\d)?)?)?$"
+    r"^(\d{4})-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
+    r"(?:[T ]([01]\d|2[0-3])(?::?([0-5]\d)(?::?([0-5]\d(?:\.\d+)?))?)?(?:Z|([+-])(\d\d)(?::?(\d\d))?(?::\d\d)?)?)?$"
 )
 
 
@@ -64,7 +65,7 @@ def _class_numbers(names: Tensor, classes: tuple[str, ...]) -> Tensor:
 def _seconds(texts: Tensor) -> Tensor:
     """Reads ISO 8601, in UTC if it has no zone, or a plain number. Any other text is a missing time."""
     texts = tf.strings.strip(texts)
-    is_time, is_number = (tf.strings.regex_full_match(texts, each) for each in (_ISO_8601, r"\d+(\.\d*)?"))
+    is_time, is_number = (tf.strings.regex_full_match(texts, each) for each in (_ISO_8601, PLAIN))
     spelled = tf.where(is_time, texts, "1970-01-01")
     spelled = tf.strings.regex_replace(spelled, _ISO_8601, r"\1,\2,\3,0\4,0\5,0\6,\71,0\8,0\9")
     parts = tf.io.decode_csv(spelled, [tf.zeros([], tf.float64)] * 9)

@@ -53,8 +53,10 @@ def write_saved_model(model: keras.Model, signature: Signature, types: Mapping[s
             column = signature.columns[use.column]
             is_converted = name in signature.widened or name in signature.features
             tensors[name] = converted(given[name], column, use.dtype) if is_converted else given[name]
+            if name in signature.features and column.ragged and use.dtype != "string":
+                tensors[name] = tensors[name][:, -column.shape[0] :]  # as the decoders do; a model cuts ids itself
             if column.ragged:
-                steps[name] = length = tf.shape(given[name])[1]
+                steps[name] = length = tf.shape(tensors[name])[1]
                 tensors[name] = pad_steps(tensors[name], tf.maximum(length, padded_length(signature, use, length)))
         return predict(pack_inputs(model, signature.packing, tensors), steps)
 

@@ -53,7 +53,7 @@ class KerasTraining(Training):
             tf.config.experimental.enable_op_determinism()
         self._builder = job.builder.load(self.runner.folder)
         check_arguments(self._builder, job.settings)
-        self._model = None if takes_features(self._builder) else self._new_model(None)
+        self._model = None if takes_features(self._builder, job.settings) else self._new_model(None)
         return self._model is None
 
     def bind(self, fields: Fields, features: Features | None) -> tuple[Learner, BoundModel]:

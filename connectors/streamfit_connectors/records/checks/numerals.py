@@ -14,7 +14,7 @@ from ..arrays import flags, lengths_of, nulls
 
 # A digit can match in only one way, or a long run of them would take quadratic time to refuse.
 PLAIN = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
-MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n"})
+MISSING_WORDS = frozenset({"", "na", "n/a", "#n/a", "<na>", "null", "none", "\\n", "?"})
 _WORDS = {"true": "1", "false": "0"}
 _PLAIN = re.compile(rf"{PLAIN}|[+-]?(?:nan|inf|infinity)")
 _AMBIGUOUS = r"[+-]?[1-9][0-9]{0,2}[%s][0-9]{3}"

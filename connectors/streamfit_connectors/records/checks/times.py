@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 _OFFSET_SECONDS = re.compile(rb"(.*T.*([+-])[0-9]{2}:[0-9]{2}):([0-9]{2})")
 _PAST_9999 = b"+10000-01-01T"
@@ -15,6 +16,12 @@ def read_times(texts: pa.Array, target: pa.DataType) -> pa.Array:
     """Null where a text is no time. One without a zone is taken as UTC."""
     if (times := _cast(texts, target)) is not None:
         return times
+    if pa.types.is_timestamp(target):  # Go, Java and .NET write more digits than Spark keeps
+        cut = pc.replace_substring_regex(texts.view(pa.binary()), r"(:[0-9]{2}\.[0-9]{6})[0-9]+", r"\1").view(
+            pa.string()
+        )
+        if cut != texts:
+            return read_times(cut, target)
     if len(texts) > 1:
         half = len(texts) // 2
         return pa.concat_arrays([read_times(texts[:half], target), read_times(texts[half:], target)])
