@@ -27,7 +27,9 @@ Arrays = Mapping[str, np.ndarray]
 class ModelState:
     """The weights, optimizer slots and random state of a model whose variables all exist."""
 
-    def __init__(self, model: keras.Model, signature: Signature, fields: Fields, features: Features | None) -> None:
+    def __init__(
+        self, model: keras.Model, signature: Signature, fields: Fields, features: Features | None = None
+    ) -> None:
         self._model = model
         layout = Layout(model, signature)
         self.variables, self._arrays = layout.variables, layout.arrays
