@@ -102,9 +102,7 @@ def test_a_subclassed_model_takes_strings_and_vectors_by_name_and_exports(nodes,
     steps = keras_steps(model, shaped, by_name("x", "word"))
     assert_same_weights(job.state(), model)
     assert report.scores["worst_error"] == pytest.approx(np.mean([s["worst_error"] for s in steps]), rel=1e-4)
-    export(
-        job.builder, job.settings.model, job.record, write_parts(job.state().parts, tmp_path), tmp_path / "saved", {}
-    )
+    export(job.builder, job.settings, job.record, write_parts(job.state().parts, tmp_path), tmp_path / "saved", {})
     inputs = {name: tensor(shaped[name]) for name in ("x", "word")}
     saved = tf.saved_model.load(str(tmp_path / "saved"))
     np.testing.assert_allclose(saved.serve(inputs), model(inputs), atol=1e-5)
