@@ -40,7 +40,7 @@ def test_features_are_inferred_once_and_kept_and_their_tables_are_measured(
     with start(publish=tmp_path / "published") as trainer:
         wait_until(lambda: trainer.await_termination(0) or trainer.status()["batches"] == 2)
 
-    assert "no value comes twice" in caplog.text
+    assert "hardly a value comes twice" in caplog.text
     assert store_at(checkpoint).head().model.features == {
         "features": {"user.id": {"kind": "id", "dtype": "int64"}},
         "labels": {"y": {"column": "y", "task": "binary", "classes": ["no", "yes"]}},

@@ -13,7 +13,9 @@ from tests.integration.harness import drop, store_at
 from tests.support import wait_until
 
 
-def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(spark, make_trainer, drops, tmp_path):
+def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(
+    spark, make_trainer, drops, tmp_path, caplog
+):
     import keras
     import tensorflow as tf
 
@@ -48,6 +50,9 @@ def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(spark
     np.testing.assert_allclose([scored[0].prediction, scored[2].prediction], expected, rtol=1e-6)
     assert [tuple(row)[:4] for row in scored] == rows
     assert [row.prediction is None for row in scored] == [bool(row.prediction_error) for row in scored] == [0, 1, 0, 1]
+    assert "has no column" not in caplog.text
+    streamfit.predict(frame.drop("size"), tmp_path / "model")
+    assert "The input has no column size" in caplog.text
     with pytest.raises(streamfit.InputError, match="reads x, and the DataFrame has id, word, size"):
         streamfit.predict(frame.drop("x"), tmp_path / "model")
     with pytest.raises(streamfit.ConfigError, match="export to a directory"):

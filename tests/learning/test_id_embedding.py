@@ -67,6 +67,20 @@ def test_ids_learn_as_in_an_embedding_with_a_row_for_each_and_are_served_so(tmp_
     np.testing.assert_allclose(served, reference.get_weights()[0][:, 0], atol=1e-6)
 
 
+def test_two_columns_of_integers_have_a_table_each():
+    def build():
+        inputs = {name: keras.Input((), dtype="int64", name=name) for name in ("user", "item")}
+        effects = [IdEmbedding(1, capacity=4, embeddings_initializer="zeros")(each) for each in inputs.values()]
+        return compiled(inputs, keras.ops.add(*effects))
+
+    rows = [{"user": row % 2, "item": row % 3, "y": row % 2 - row % 3} for row in range(960)]
+    job = LocalJob(build, rows)
+
+    job.train(rows)
+
+    assert job.score(rows).scores["loss"] < 1e-3
+
+
 @pytest.mark.parametrize(("optimizer", "capacity"), [("adagrad", 1 << 18), ("rmsprop", 1)])
 def test_a_freed_row_and_its_slots_start_afresh(optimizer, capacity):
     def loss_after(*earlier):

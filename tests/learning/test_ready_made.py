@@ -137,6 +137,32 @@ def test_a_saved_model_reads_times_as_the_decoders_do():
     assert np.isnan(converted(tf.constant(["2024-13-45", "0000-00-00 00:00:00"]), column, "float64")).all()
 
 
+@pytest.mark.parametrize(
+    ("text", "day_first", "iso"),
+    [
+        ("2016/01/02 00:47:36", None, "2016-01-02T00:47:36"),
+        ("2016.1.2", True, "2016-01-02"),
+        ("2016-01-02 3:04:05.5 UTC", None, "2016-01-02T03:04:05.500"),
+        ("2016-01-02 03:04:05 -0500", None, "2016-01-02T08:04:05"),
+        ("01.02.2016 23:00", True, "2016-02-01T23:00"),
+        ("1/2/2016 8:26", False, "2016-01-02T08:26"),
+        ("12/31/2016, 11:04:05 PM", False, "2016-12-31T23:04:05"),
+        ("1/2/2016 12:30 am", False, "2016-01-02T00:30"),
+        ("1/2/2016 12:30PM", False, "2016-01-02T12:30"),
+        ("1/2/2016 13:30 PM", False, None),
+        ("13/2/2016", False, None),
+        ("1/2/2016", None, None),
+        ("1/2/16", True, None),
+    ],
+)
+def test_other_spellings_of_a_time_are_read_alike_in_training_and_in_serving(text, day_first, iso):
+    column = Column("t", "float64", fill="NaN", form="time", day_first=day_first)
+    expected = [np.datetime64(iso, "ms").astype(np.int64) / 1000] if iso else []
+
+    assert conform_objects([{"t": text}], [column]).rows["t"].to_pylist() == expected
+    np.testing.assert_array_equal(converted(tf.constant([text]), column, "float64"), expected or [np.nan])
+
+
 def test_two_workers_learn_what_one_does(nodes):
     random = np.random.default_rng(0)
     data = {"user": random.integers(9, size=90), "x": random.lognormal(size=90), "y": random.normal(size=90)}

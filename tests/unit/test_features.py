@@ -12,7 +12,7 @@ from streamfit.config.job import load_job
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.features.choosing import kept
 from streamfit.features.columns import column_of
-from streamfit.features.labels import leaks
+from streamfit.features.labels import choose_label, leaks
 from streamfit.features.profile import profiles_of, surveyed_columns
 from streamfit.protocol.features import Feature, Label
 from streamfit_connectors.records.conform import conform, conform_objects
@@ -32,6 +32,11 @@ def chosen(columns, **keywords):
     return chosen_features([{name: make(row) for name, make in columns.items()} for row in ROWS], settings(**keywords))
 
 
+def measured(records):
+    fields = infer_objects(records)
+    return profiles_of(fields, pa.Table.from_batches([conform_objects(records, surveyed_columns(fields)).rows]))
+
+
 @pytest.mark.parametrize(
     ("name", "make", "kind"),
     [
@@ -48,6 +53,9 @@ def chosen(columns, **keywords):
         ("country", lambda row: ("United Kingdom", "France")[row % 2], "id"),
         ("request", lambda row: f"{row * 7919:08x}-ab", None),
         ("line", lambda row: row + 1, None),
+        ("shuffled_line", lambda row: row * 7919 % 1201, None),
+        ("id_str", lambda row: 10**17 + row * 7919 % 1201 * 10**9, None),
+        ("replied_to", lambda row: 10**17 + row % 40, "id"),
         ("bytes_sent", lambda row: row * 7919 % 100_003, "number"),
         ("query", lambda row: f"red shoes size {row}", "text"),
         ("genres", lambda row: "Action|Drama|War", "text"),
@@ -88,9 +96,20 @@ def test_a_task_is_inferred_unless_it_is_set(values, keywords, expected):
     assert features.labels == {"y": Label(column="y", **expected)}
 
 
-def test_a_label_that_has_shown_one_class_asks_for_the_others():
-    with pytest.raises(InputError, match=r"only one value so far.*`classes`"):
-        chosen({"x": float, "y": lambda row: "no"})
+@pytest.mark.parametrize(
+    ("values", "task", "message"),
+    [
+        (1, None, r"only one value so far.*`classes`"),
+        (3, "binary", "3 different values in 1,200 records, so its task cannot be binary"),
+        (3, "regression", "holds text, such as 'v0', and regression needs numbers"),
+        (600, None, "600 different values in 1,200 records, so they look like ids"),
+    ],
+)
+def test_a_label_that_does_not_suit_its_task_is_refused(values, task, message):
+    profiles = measured([{"y": f"v{row % values}"} for row in ROWS])
+
+    with pytest.raises(InputError, match=message):
+        choose_label(profiles["y"], task)
 
 
 def test_declarations_beat_inference_and_may_name_nested_and_later_fields(tmp_path):
@@ -163,10 +182,8 @@ def test_only_a_column_that_gives_the_label_away_is_warned_of():
         }
         for row, (x, noise) in enumerate(random.normal(size=(3000, 2)).tolist())
     ]
-    fields = infer_objects(records)
-    profiles = profiles_of(fields, pa.Table.from_batches([conform_objects(records, surveyed_columns(fields)).rows]))
 
-    warnings = leaks(chosen_features(records, settings()), profiles)
+    warnings = leaks(chosen_features(records, settings()), measured(records))
 
     assert [each.partition(" gives the label y away")[0] for each in warnings] == ["delay", "closed"]
 
@@ -213,6 +230,27 @@ def test_a_value_that_is_neither_missing_nor_of_its_kind_is_rejected():
 
     assert [each.reason for each in run.rejects] == [
         "n: 'many' is not a number",
-        "t: '1/2/2024' is not an ISO 8601 timestamp of the years 1 to 9999",
+        "t: '1/2/2024' is not an ISO 8601 timestamp of the years 1 to 9999 (if the year is last, set the feature's "
+        "`day_first`)",
     ]
     assert len(run.rows) == 1
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "day_first"),
+    [("2024/1/{}", "time", None), ("{}.01.2024 8:00", "time", True), ("1/{}/2024 8:00 PM", "time", False)],
+)
+def test_the_order_of_day_and_month_is_inferred_only_where_the_values_show_it(spelling, kind, day_first):
+    clear, early = (chosen({"t": lambda row, days=days: spelling.format(1 + row % days)})["t"] for days in (31, 12))
+
+    assert (clear.kind, clear.day_first) == (kind, day_first)
+    assert (early.kind, early.day_first) == ("time" if day_first is None else "text", None)
+
+
+def test_a_strong_measure_of_a_number_is_no_leak_and_its_copy_is():
+    draws = np.random.default_rng(0).normal(size=(3000, 2)).tolist()
+    records = [{"y": x, "size": x + noise / 5, "with_tax": 1.2 * x} for x, noise in draws]
+
+    warnings = leaks(chosen_features(records, settings()), measured(records))
+
+    assert [each.split()[0] for each in warnings] == ["with_tax"]

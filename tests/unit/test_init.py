@@ -135,7 +135,7 @@ def test_it_takes_several_labels_and_types_and_says_what_it_chose(tmp_path, monk
     assert output.splitlines()[:6] == [
         f"The model predicts '{NAME}' as a number and 'Kind' as one of 3 classes.",
         "  Column   Kind          Why",
-        "  request  ignore        it names the records: no value comes twice",
+        "  request  ignore        it names the records: hardly a value comes twice",
         "  a=b      id            as --type says",
         "  shop     number_or_id  whole numbers, which may be either",
         "  tell     number_or_id  whole numbers, which may be either",
@@ -168,6 +168,22 @@ def test_a_file_with_no_header_goes_by_places_or_by_the_given_names(tmp_path, mo
 
     assert list(bound(tmp_path / "numbered")[0]) == ["c1", "c2"]
     assert load_job(tmp_path / "named" / "job.toml").source.columns == ("a", "b", "y")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--label prize", "Did you mean `price`"), ("--label b --columns a,b", "5 fields instead of 2")],
+)
+def test_a_label_or_names_that_do_not_fit_the_file_are_explained(tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "s.csv").write_text("v,w,x,y,price\n1,2,3,4,5\n")
+
+    with pytest.raises(InputError, match=message):
+        command(f"init s.csv {options}")
+
+
+def test_a_sample_that_is_mostly_rejected_is_warned_of(tmp_path):
+    assert "`max_reject_fraction`" in init(tmp_path, b"x,y\n1,0\n2,\n3,\n")
 
 
 def test_a_directory_is_sampled_across_its_files_and_becomes_the_source(tmp_path, monkeypatch):

@@ -58,8 +58,10 @@ class Column:
 
     - id: text, for which any number may stand. A whole one has no fraction, though it be stored as a float.
     - numeric id: the same for a field of numbers, in which the text "17.0" is "17" too, and "NA" is missing.
-    - time: a float, for which a timestamp, a date or ISO 8601 text gives its seconds since 1970.
+    - time: a float, for which a timestamp, a date or the text of one gives its seconds since 1970.
     """
+    day_first: bool | None = None
+    """For a time: whether 01/02/2026 is in February. Unless it is set, such a date does not fit."""
 
     @property
     def size(self) -> int:

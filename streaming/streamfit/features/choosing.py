@@ -121,8 +121,9 @@ def kept(stored: Mapping[str, Any] | None, settings: Settings) -> Features:
         name: each.model_copy(update=declared[name].model_dump(include=set(free))) if name in declared else each
         for name, each in saved.items()
     }
-    for name in (name for name in features if name in declared and declared[name].max_length):
-        features[name] = features[name].model_copy(update={"max_length": declared[name].max_length})
+    for name in (name for name in features if name in declared):
+        inferable = declared[name].model_dump(include={"max_length", "day_first"}, exclude_none=True)
+        features[name] = features[name].model_copy(update=inferable)
     columns = label_columns(settings.model)
     labels = {output: _declared_label(columns[output], settings.model) or each for output, each in saved.labels.items()}
     return Features(features, labels)

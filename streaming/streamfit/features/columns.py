@@ -10,12 +10,12 @@ def column_of(name: str, feature: Feature) -> Column:
     """A missing value becomes NaN, an empty text or an empty list."""
     longest = (feature.max_length or DEFAULT_LENGTH,)
     match feature.kind:
-        case "number" | "number_or_id" | "time":
+        case "time":
+            return Column(name, "float64", fill=UNKNOWN, fill_non_finite=True, form="time", day_first=feature.day_first)
+        case "number" | "number_or_id":
             # A float32 would take large ids that are close together for one.
             dtype = "float32" if feature.kind == "number" else "float64"
-            return Column(
-                name, dtype, fill=UNKNOWN, fill_non_finite=True, form="time" if feature.kind == "time" else None
-            )
+            return Column(name, dtype, fill=UNKNOWN, fill_non_finite=True)
         case "vector":
             return Column(name, "float32", (feature.size or 1,), fill=UNKNOWN, fill_non_finite=True)
         case "numbers":

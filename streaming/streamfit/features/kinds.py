@@ -17,14 +17,15 @@ from streamfit.features.profile import Profile
 from streamfit.protocol.features import Feature, Kind
 from streamfit_connectors.records.checks.kinds import text_kind
 from streamfit_connectors.records.checks.numerals import MISSING_WORDS, POINT
-from streamfit_connectors.records.checks.times import read_times
+from streamfit_connectors.records.checks.times import as_iso, read_times
 
 _ID_WORDS = {"id", "ids", "key", "code", "codes", "zip", "sku", "no", "uuid", "guid", "ip", "hash", "uid"}
 _TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "epoch", "created", "updated", "unixtime"}
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s|;,/\u3040-\u30ff\u3400-\u9fff]+")
-_ISO_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_DATE = re.compile(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]")
 _EPOCH_SECONDS = (3e8, 4.2e9)
+_LARGEST_MAGNITUDE = 1e15
 _TEXTS_READ = 5000
 _ROWS_TO_SHOW_UNIQUE = 200
 _LONGEST = {"text": 64, "ids": 128, "numbers": 1024}
@@ -82,6 +83,12 @@ def _is_unique(profile: Profile) -> bool:
     return len(values) >= _ROWS_TO_SHOW_UNIQUE and len(values.unique()) >= 0.999 * len(values)
 
 
+def _is_serial(values: np.ndarray) -> bool:
+    """Whether unique numbers only rise or fall, or are so often neighbours that a quantity would have repeated."""
+    is_monotonic = (values[1:] > values[:-1]).all() or (values[1:] < values[:-1]).all()
+    return bool(is_monotonic or np.mean(np.diff(np.sort(values)) == 1) > 0.05)
+
+
 def _of_numbers(profile: Profile) -> tuple[Kind, str]:
     name, values = profile.column.name, profile.values.to_numpy(zero_copy_only=False)
     if profile.column.dtype == "bool":
@@ -92,13 +99,13 @@ def _of_numbers(profile: Profile) -> tuple[Kind, str]:
             return "time", "its name and its size are those of a time since 1970"
     if not profile.is_whole:
         return "number", "it has fractions"
-    is_id = _is_named(name, _ID_WORDS)
+    is_id, is_long = _is_named(name, _ID_WORDS), bool(len(values)) and np.abs(np.median(values)) > _LARGEST_MAGNITUDE
     if _is_unique(profile):
-        if is_id or (values[1:] > values[:-1]).all():
-            return "ignore", "it numbers the records: no value comes twice"
+        if is_id or is_long or _is_serial(values):
+            return "ignore", "it numbers the records: hardly a value comes twice"
         return "number", "whole numbers that do not repeat"
-    if is_id:
-        return "id", "whole numbers, and named like an id"
+    if is_id or is_long:
+        return "id", "whole numbers, and " + ("named like an id" if is_id else "too long for a quantity")
     if profile.distinct == {0, 1}:
         return "number", "it is 0 or 1"
     return "number_or_id", "whole numbers, which may be either"
@@ -111,12 +118,17 @@ def _of_texts(profile: Profile) -> Choice:
     def chosen(kind: Kind, reason: str, dtype: str = "string", **keys: Any) -> Choice:
         return Choice(Feature(kind=kind, dtype=dtype, **keys), reason)
 
-    if (
-        texts
-        and all(map(_ISO_DATE.match, texts))
-        and not read_times(pa.array(texts), pa.timestamp("us", "UTC")).null_count
-    ):
-        return chosen("time", "it holds ISO 8601 times")
+    match _date_orders(texts):
+        case [None, *_]:
+            return chosen("time", "it holds times")
+        case [day_first]:
+            return chosen(
+                "time", f"it holds times, with the {'day' if day_first else 'month'} first", day_first=day_first
+            )
+        case [_, _]:
+            return chosen(
+                "text", 'its day or its month may be first: declare { kind = "time", day_first = true } or false'
+            )
     kinds = Counter(text_kind(each, POINT) for each in texts)
     if kinds["float64"] and kinds["float64"] + kinds["int64"] >= 0.99 * len(texts) and not _is_named(name, _ID_WORDS):
         return chosen("number", "it holds numbers with fractions, written as text")
@@ -131,10 +143,22 @@ def _of_texts(profile: Profile) -> Choice:
     if words.mean() >= (1.5 if distinct > 200 else 2.5):
         return chosen("text", f"{words.mean():.1f} words on average", max_length=_room(words, "text"))
     if _is_unique(profile):
-        return chosen("ignore", "it names the records: no value comes twice")
+        return chosen("ignore", "it names the records: hardly a value comes twice")
     return chosen(
         "id", f"{distinct:,} different value{'s' * (distinct != 1)} in the first {len(profile.head):,} records"
     )
+
+
+def _date_orders(texts: list[str]) -> list[bool | None]:
+    """The values of `day_first` under which every text is a time."""
+    if not (texts and all(map(_DATE.match, texts))):
+        return []
+    distinct, kind = pa.array(set(texts)), pa.timestamp("us", "UTC")
+    return [
+        day_first
+        for day_first in (None, True, False)
+        if not any(read_times(as_iso(each, day_first), kind).null_count for each in (distinct[:8], distinct))
+    ]
 
 
 def _as_lists(texts: list[str]) -> list[list[Any]] | None:

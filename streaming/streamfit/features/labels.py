@@ -16,7 +16,8 @@ _FEW_CLASSES = 50
 _ROWS_PER_CLASS = 10
 """More than a few texts are classes only if they repeat this often, or a column of ids would pass."""
 _RARE = 0.005
-_GIVEN_AWAY = 0.9
+_GIVEN_AWAY = {"binary": 0.9, "classes": 0.9, "regression": 0.99}
+"""An honest measure of size often explains 0.95 of a number's rank."""
 _FEWEST_ROWS = 50
 
 
@@ -26,6 +27,8 @@ def choose_label(profile: Profile, task: Task | None = None) -> Label:
     if profile.column.shape or not (profile.is_numeric or profile.column.dtype == "string") or not profile.present:
         raise InputError(f"The label {name!r} must hold one number, flag or class name for each record.")
     if task == "regression":
+        if not profile.is_numeric:
+            raise InputError(f"The label {name!r} holds text, such as {seen[0]!r}, and regression needs numbers.")
         return Label(column=name, task=task)
     if profile.is_numeric:
         is_share = seen[0] >= 0 and seen[-1] <= 1
@@ -40,9 +43,16 @@ def choose_label(profile: Profile, task: Task | None = None) -> Label:
             raise InputError(f"The label {name!r} has fractions, so its task cannot be {task}.")
         seen = list(map(int, seen))
     most = 2 if task == "binary" else max(_FEW_CLASSES, min(MOST_CLASSES, profile.present // _ROWS_PER_CLASS))
-    if not 2 <= len(seen) <= most:
-        count = "only one value so far" if len(seen) < 2 else f"over {most:,} different values"
-        raise InputError(f"The label {name!r} has {count}, and classes need 2 to {most:,}. `classes` can list them.")
+    if len(seen) < 2:
+        raise InputError(f"The label {name!r} has only one value so far. List all of them in `classes`.")
+    if len(seen) > most:
+        count = f"over {MOST_CLASSES:,}" if len(seen) > MOST_CLASSES else len(seen)
+        advice = (
+            "its task cannot be binary" if task == "binary" else "they look like ids. If not, list them in `classes`"
+        )
+        raise InputError(
+            f"The label {name!r} has {count} different values in {profile.present:,} records, so {advice}."
+        )
     return with_classes(name, tuple(map(str, seen)), task)
 
 
@@ -72,7 +82,7 @@ def leaks(features: Features, profiles: Mapping[str, Profile]) -> Iterator[str]:
             # Neighbours in time may well have like labels, so of a time only its absence counts.
             if features[name].kind == "time" or values.equals(values.take(pc.sort_indices(values))):
                 values = values.is_null()
-            if _explained(values, profiles[label.column].head, label) > _GIVEN_AWAY:
+            if _explained(values, profiles[label.column].head, label) > _GIVEN_AWAY[label.task]:
                 yield (
                     f"{name} gives the label {label.column} away: it alone predicts it almost perfectly. If it is not "
                     'known yet when a prediction is wanted, set it to "ignore" in [features].'

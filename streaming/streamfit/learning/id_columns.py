@@ -93,7 +93,7 @@ class IdColumns:
         known = {each.op for each in keras.tree.flatten(x)}
 
         def record(layer: IdEmbedding, inputs: Any, mask: Tensor, training: bool) -> Tensor:
-            keys.append(layer.keys(inputs, mask))
+            keys.append(tf.identity(layer.keys(inputs, mask)))  # so that a column of ready keys counts as read
             if keys[-1].graph is not columns[0].graph:
                 raise ConfigError(
                     f"The IdEmbedding `{layer.name}` is called within a loop, a branch or a `tf.function`."

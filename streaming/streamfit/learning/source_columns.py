@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from streamfit.config.settings import ALL_INPUTS, DEFAULT_MAX_LENGTH, ModelSettings
+from streamfit.config.validation import nearest
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.features import Feature, Features
 from streamfit_connectors.records.contract import Column
@@ -32,7 +33,9 @@ class SourceColumns:
 
     def require(self, name: str) -> Column:
         if not (field := self.get(name)):
-            raise InputError(f"The source has no column {name!r}. Found: {listing(list(self.fields))}.")
+            raise InputError(
+                f"The source has no column {name!r}. Found: {listing(list(self.fields))}.{nearest(name, self.fields)}"
+            )
         return field
 
     def picture(self, size: int) -> str | None:

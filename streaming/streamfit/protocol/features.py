@@ -18,6 +18,7 @@ _Count = Annotated[int, Field(strict=True, gt=0)]
 _APPLIES_TO = {
     "size": ("vector",),
     "max_length": ("ids", "text", "numbers"),
+    "day_first": ("time",),
     "share": ("id", "ids", "text"),
     **dict.fromkeys(TABLE_KEYS, ("number_or_id", "id", "ids", "text")),
 }
@@ -31,6 +32,7 @@ class DeclaredFeature(BaseModel):
     kind: Kind
     size: _Count | None = None
     max_length: _Count | None = None
+    day_first: Annotated[bool, Field(strict=True)] | None = None
     share: str | None = None
     min_count: _Count | None = None
     expire_after: _Count | None = None

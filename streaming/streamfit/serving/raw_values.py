@@ -11,6 +11,7 @@ import tensorflow as tf
 from streamfit.learning import Tensor
 from streamfit_connectors.records.checks.numerals import PLAIN
 from streamfit_connectors.records.checks.scalars import check
+from streamfit_connectors.records.checks.times import iso_rewrites
 from streamfit_connectors.records.contract import Column
 
 _ISO_8601 = (
@@ -34,7 +35,7 @@ def stand_in(column: Column) -> np.ndarray | None:
 def converted(values: Tensor, column: Column, dtype: str) -> Tensor:
     """Gives values of the source's type the model's, and a missing one its `fill`."""
     if values.dtype == tf.string and dtype != "string":
-        values = _class_numbers(values, column.classes) if column.classes else _seconds(values)
+        values = _class_numbers(values, column.classes) if column.classes else _seconds(values, column.day_first)
     values = _texts(values) if dtype == "string" else tf.cast(values, dtype)
     fill = stand_in(column)
     if fill is None or fill.ndim or not (values.dtype.is_floating or column.form):
@@ -62,9 +63,11 @@ def _class_numbers(names: Tensor, classes: tuple[str, ...]) -> Tensor:
     return tf.argmax(matches, -1)
 
 
-def _seconds(texts: Tensor) -> Tensor:
-    """Reads ISO 8601, in UTC if it has no zone, or a plain number. Any other text is a missing time."""
+def _seconds(texts: Tensor, day_first: bool | None) -> Tensor:
+    """Reads a time, in UTC if it has no zone, or a plain number. Any other text is a missing time."""
     texts = tf.strings.strip(texts)
+    for pattern, replacement in iso_rewrites(day_first):
+        texts = tf.strings.regex_replace(texts, pattern, replacement)
     is_time, is_number = (tf.strings.regex_full_match(texts, each) for each in (_ISO_8601, PLAIN))
     spelled = tf.where(is_time, texts, "1970-01-01")
     spelled = tf.strings.regex_replace(spelled, _ISO_8601, r"\1,\2,\3,0\4,0\5,0\6,\71,0\8,0\9")

@@ -13,7 +13,7 @@ from ..arrays import bytes_of, element_type, flags, nulls, plain
 from ..contract import UNKNOWN, Cause, Column
 from ..names import Names, listing
 from .numerals import MISSING_WORDS, PLAIN, POINT, Notation, Reading, read_numbers, respell
-from .times import read_times
+from .times import as_iso, read_times
 
 EXACT_IN_FLOAT = 2.0**53
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # What Python's dates can hold, counted from 1970.
@@ -201,7 +201,12 @@ def _to_seconds(array: pa.Array, column: Column, notation: Notation) -> Checked:
         is_number = np.zeros(len(array), bool)
     else:
         return _to_numbers(array, column, notation)
-    checked = _to_times(pc.if_else(is_number, pa.scalar(None, array.type), array), "timestamp")
+    times = pc.if_else(is_number, pa.scalar(None, array.type), array)
+    if array.type == pa.string():
+        advice = " (if the year is last, set the feature's `day_first`)" * (column.day_first is None)
+        checked = _to_times(as_iso(times, column.day_first), "timestamp", advice)
+    else:
+        checked = _to_times(times, "timestamp")
     seconds = checked.values.view(pa.int64()).fill_null(0).to_numpy() / 1e6
     if is_number.any():
         seconds[is_number] = array.filter(is_number).cast(pa.float64()).to_numpy()
@@ -231,7 +236,7 @@ def _to_classes(array: pa.Array, column: Column) -> Checked:
     return Checked(numbers.values, checked.missing, checked.problems + numbers.problems)
 
 
-def _to_times(array: pa.Array, dtype: str) -> Checked:
+def _to_times(array: pa.Array, dtype: str, advice: str = "") -> Checked:
     target = element_type(dtype)
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
         # Spark keeps microseconds, so finer times lose the rest.
@@ -246,6 +251,6 @@ def _to_times(array: pa.Array, dtype: str) -> Checked:
     found = array.dictionary_encode()
     checked = Checked(read_times(found.dictionary, target).take(found.indices), nulls(array))
     checked.refuse(
-        flags(checked.values.is_null()) & ~nulls(array), f"is not an ISO 8601 {dtype} of the years 1 to 9999"
+        flags(checked.values.is_null()) & ~nulls(array), f"is not an ISO 8601 {dtype} of the years 1 to 9999{advice}"
     )
     return checked

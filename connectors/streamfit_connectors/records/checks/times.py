@@ -1,4 +1,4 @@
-"""ISO 8601 text to dates and timestamps."""
+"""Text to dates and timestamps."""
 
 from __future__ import annotations
 
@@ -8,8 +8,36 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 _OFFSET_SECONDS = re.compile(rb"(.*T.*([+-])[0-9]{2}:[0-9]{2}):([0-9]{2})")
+_PLAINLY_ISO = r"^\d{4}-\d\d-\d\d([T ]\d\d[\d:.Z+-]*)?$"
 _PAST_9999 = b"+10000-01-01T"
 _SECONDS_A_DAY = 86_400
+
+
+def iso_rewrites(day_first: bool | None) -> list[tuple[str, str]]:
+    """RE2 patterns and their replacements, which turn the usual ways to write a time into ISO 8601."""
+    year_last = (r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})($|[T ,])", r"\3-\2-\1\4" if day_first else r"\3-\1-\2\4")
+    return [
+        *([] if day_first is None else [year_last]),
+        (r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)($|[T ,])", r"\1-0\2-0\3\4"),
+        (r"^(\d{4})-0?(\d\d)-0?(\d\d),?($|[T ])", r"\1-\2-\3\4"),
+        (r"^(.{10}) (\d):", r"\1 0\2:"),
+        (r"(?i) 12(:[\d:.]+ ?[ap]m)$", r" 00\1"),
+        (r"(?i)( (?:0\d|1[01]):[\d:.]+) ?am$", r"\1Z"),
+        (r"(?i)( (?:0\d|1[01]):[\d:.]+) ?pm$", r"\1-12:00"),  # the zone adds the twelve hours
+        (r"(:[\d.]+) (?:UTC|GMT)$", r"\1Z"),
+        (r"(:[\d.]+) ([+-]\d\d:?\d\d)$", r"\1\2"),
+    ]
+
+
+def as_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
+    """Applies `iso_rewrites`."""
+    if pc.all(pc.match_substring_regex(data := texts.view(pa.binary()), _PLAINLY_ISO), min_count=0).as_py():
+        return texts
+    found = data.dictionary_encode()
+    data = found.dictionary
+    for pattern, replacement in iso_rewrites(day_first):
+        data = pc.replace_substring_regex(data, pattern, replacement)
+    return data.take(found.indices).view(pa.string())
 
 
 def read_times(texts: pa.Array, target: pa.DataType) -> pa.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -117,7 +118,8 @@ def _with_declared_names(lines: list[bytes], choices: Sequence[bytes], options: 
 
     def support(delimiters: bytes) -> tuple[int, int]:
         counts = [count_fields(line, delimiters) for line in lines[:12]]
-        return counts.count(width), -min((abs(count - width) for count in counts), default=0)
+        # A delimiter that splits nothing is no near miss.
+        return counts.count(width), -min((abs(count - width) for count in counts if count > 1), default=sys.maxsize)
 
     layout = declared_layout(options, max(choices, key=support), head)
     names = [fold(name) for name, _ in layout.fields]

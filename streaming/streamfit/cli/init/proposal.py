@@ -65,8 +65,8 @@ class Proposal:
 
     def _found(self, name: str, names: list[str]) -> str:
         if (found := find_column(name, names)) is None:
-            keys, hint = self._sample.keys, ""
-            if keys["format"] == "csv" and ("columns" not in keys or names[0] == "c1"):
+            keys, hint = self._sample.keys, nearest(name, names)
+            if not hint and keys["format"] == "csv" and ("columns" not in keys or names[0] == "c1"):
                 hint = " If it has no header, name its fields with --columns, or call them c1, c2 and so on."
             raise InputError(f"{self._sample.name} has no column {name!r}. Found: {listing(names)}.{hint}")
         return found

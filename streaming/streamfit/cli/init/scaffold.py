@@ -87,6 +87,8 @@ def _coverage(trial: Trial) -> Iterator[str]:
     yield f"The job reads {trial.rows:,} records of the sample. Records that could not be read: {lost:,}."
     for cause, count in trial.causes.most_common():
         yield f"  {count:,} {cause}, such as {trial.examples[cause]}"
+    if lost > trial.rows:
+        yield "warning: that is most of them. If it is expected, set `max_reject_fraction` above their share."
 
 
 def _job_text(proposal: Proposal, sample: Sample) -> str:

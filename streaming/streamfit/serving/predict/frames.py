@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ from streamfit_connectors.records.names import listing, sources
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
+
+log = logging.getLogger("streamfit")
 
 
 def predict(
@@ -63,8 +66,13 @@ def with_predictions(df: DataFrame, scorer: Scorer, kept: list[str], output: str
 
     columns, added = scorer.columns, _added_columns(output)
     needed = (replace(column, name=name, parts=()) for column in columns for name in sources(column))
-    if lacking := [each.name for each in needed if each.fill is None and not columns_for(df, [each])]:
+    absent = [each for each in needed if not columns_for(df, [each])]
+    if lacking := [each.name for each in absent if each.fill is None]:
         raise InputError(f"The model reads {listing(lacking)}, and the DataFrame has {listing(df.columns)}.")
+    if absent:
+        log.warning(
+            "The input has no column %s, so every row is scored without.", listing([each.name for each in absent])
+        )
 
     frame = arrow_ready(df.select(*map(quoted, dict.fromkeys([*kept, *columns_for(df, columns)]))))
     kinds = (from_arrow_type(scorer.kind), types.LongType(), types.StringType())
