@@ -17,7 +17,7 @@ from streamfit.protocol.features import Features
 
 PARTS = 4
 """For each value that is predicted, an id has a slow and a fast effect, and then the precision of each."""
-_MOST_PRECISION = (5000.0, 15.0)
+_MOST_PRECISION = (5000.0, 8.0)
 _KEPT = (1.0, 0.8)
 """The share of an effect that is left after a step that uses its id."""
 _LARGEST_STEP = 2.0

@@ -1,4 +1,4 @@
-"""The last layer of `auto` and `linear`: regressions that are fitted by Newton's method as the rows come."""
+"""The last layer of `auto`: regressions that are fitted by Newton's method as the rows come."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ LEARNERS = ((1e6, 0.0), (1e5, 2.0), (3e3, 7.0), (300.0, 20.0), (1.0, 700.0))
 _JUDGED_ROWS = 2500
 _SHARPNESS = 0.02
 """A learner's share falls by this much, on a logarithmic scale, for each unit of recent loss."""
+_REACH = {"binary": 3.0, "classes": 3.0, "regression": 1.0}
+"""How far one step may move the scores, in logits or deviations. Beyond that the quadratic is no guide."""
 _SOLVER_STEPS = 8
 _LEAST_NOISE = 1e-4
 # For each kind of term: its first weight, its own damping, and its share of a learner's.
-_BIAS, _NUMBER, _EVIDENCE = (0.0, 0.1, 1.0), (0.0, 2.0, 1.0), (0.0, 4.0, 1.0)
-_SLOW, _FAST, _OPINION = (0.3, 2.0, 0.4), (0.1, 2.0, 0.4), (0.0, 2.0, 0.4)
+_BIAS, _NUMBER, _EVIDENCE = (0.0, 0.1, 1.0), (0.0, 0.5, 1.0), (0.0, 4.0, 1.0)
+_SLOW, _FAST, _OPINION = (0.5, 0.5, 0.4), (0.0, 0.5, 0.4), (0.0, 2.0, 0.4)
 
 
 @serializable
@@ -53,6 +55,7 @@ class Stack(Output):
         kinds = [_BIAS, *[_NUMBER] * numbers_shape[1], *[_EVIDENCE] * fields * self._has_evidence]
         kinds += [*[_SLOW] * fields, *[_FAST] * fields, *[_OPINION] * (opinion_shape is not None)]
         first, own, share = np.array(kinds, np.float32).T
+        first /= np.sqrt(fields)  # their effects answer the same errors
         self._damping = own + self._dampings[:, None] * share
         shape = (self.size, len(self._memories), len(kinds))
 
@@ -62,6 +65,7 @@ class Stack(Output):
         self.kernel = state("kernel", shape, first)
         self.curvature = state("curvature", (*shape, len(kinds)))
         self.recent_losses = state("recent_losses", shape[1:2])
+        self.rows = state("rows", ())
         self.noise = state("noise", (2,), np.ones(2))
         """A number's recent squared errors, and the weight of their rows."""
 
@@ -108,14 +112,19 @@ class Stack(Output):
     def fold(self, *sums: Tensor) -> None:
         gradient, curvature, losses, errors, is_unsettled = sums
         rows, curvature = errors[1], curvature[:, None]
-        known = self.curvature * tf.exp(-rows / self._memories)[:, None, None] + curvature
-        step = _solved(known, self._damping, gradient)
-        # No step may move the scores by more than about 1, beyond which the quadratic is no guide.
+        # The first rows met a model that knew nothing, so a row's curvature weighs as its place in the stream.
+        fading = tf.math.divide_no_nan(self.rows, self.rows + rows) * tf.exp(-rows / self._memories)
+        known = self.curvature * fading[:, None, None] + curvature
+        step, reach = _solved(known, self._damping, gradient), _REACH[self.task]
+        if self.task != "regression":  # a log loss flattens, so Newton's step is short by the share that it explains
+            explained = tf.math.divide_no_nan(tf.reduce_sum(step * gradient, 2, keepdims=True), rows)
+            step /= 1 - tf.clip_by_value(0.6 * explained, 0, 0.5)
         moved = tf.math.divide_no_nan(tf.reduce_sum(step * _times(curvature, step), 2), curvature[..., 0, 0])
-        self.kernel.assign_sub(step * tf.math.rsqrt(tf.maximum(moved, 1))[..., None])
+        self.kernel.assign_sub(step * tf.math.rsqrt(tf.maximum(moved / reach**2, 1))[..., None])
         # What was measured in a number's old units would mislead for long.
         stays, kept = tf.cast(is_unsettled == 0, tf.float32), tf.exp(-rows / _JUDGED_ROWS)
         self.curvature.assign(stays * known)
+        self.rows.assign(stays * (self.rows + rows))
         self.recent_losses.assign(stays * (self.recent_losses * kept + losses - tf.reduce_min(losses)))
         self.noise.assign(stays * (self.noise * kept + errors) + (1 - stays))
 
