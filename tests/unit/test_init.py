@@ -182,6 +182,11 @@ def test_a_label_or_names_that_do_not_fit_the_file_are_explained(tmp_path, monke
         command(f"init s.csv {options}")
 
 
+@pytest.mark.parametrize("amount", ['"$1,234.50"', "12.5 kg", "7%"])
+def test_an_amount_with_a_unit_is_pointed_out(tmp_path, amount):
+    assert "until a transform takes their unit off" in init(tmp_path, f"x,y\n{amount},0\n{amount},1\n".encode())
+
+
 def test_a_sample_that_is_mostly_rejected_is_warned_of(tmp_path):
     assert "`max_reject_fraction`" in init(tmp_path, b"x,y\n1,0\n2,\n3,\n")
 

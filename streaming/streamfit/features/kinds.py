@@ -24,6 +24,7 @@ _TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "epoch", "cr
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s|;,/\u3040-\u30ff\u3400-\u9fff]+")
 _DATE = re.compile(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]")
+_AMOUNT = re.compile(r"-?[$€£¥] ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(?: ?[$€£¥%]| [^\W\d]{1,3})")
 _EPOCH_SECONDS = (3e8, 4.2e9)
 _LARGEST_MAGNITUDE = 1e15
 _TEXTS_READ = 5000
@@ -140,6 +141,9 @@ def _of_texts(profile: Profile) -> Choice:
         kind, reason, keys = _of_lists(name, set(lengths), lengths, is_numeric, is_whole, is_small)
         return chosen(kind, reason, "int64" if is_whole else "float64" if is_numeric else "string", **keys)
     words, distinct = np.array([len(_WORD.findall(each)) for each in texts] or [0]), len(profile.values.unique())
+    if texts and all(map(_AMOUNT.fullmatch, texts)):
+        reason = f"amounts such as {texts[0]!r} are no numbers until a transform takes their unit off"
+        return chosen("ignore" if _is_unique(profile) else "id", reason)
     if words.mean() >= (1.5 if distinct > 200 else 2.5):
         return chosen("text", f"{words.mean():.1f} words on average", max_length=_room(words, "text"))
     if _is_unique(profile):
