@@ -1,12 +1,17 @@
 """A job with no model code, through the service."""
 
 import json
+import subprocess
+import sys
+import uuid
 
 import pytest
+from pyspark.streaming import StreamingContext
 
 import streamfit
 from streamfit.serving.versions import CARD
-from tests.integration.harness import drop, scrape, store_at
+from streamfit_connectors.filesystems.locations import open_folder
+from tests.integration.harness import await_rows, drop, scrape, store_at
 from tests.support import wait_until
 
 
@@ -60,3 +65,39 @@ def test_features_are_inferred_once_and_kept_and_their_tables_are_measured(
         start(features={"user.id": "number"}) as edited,
     ):
         edited.await_termination(60)
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore:DStream is deprecated")
+@pytest.mark.parametrize("origin", ["kafka", "dataframe", "dstream"])
+def test_features_are_inferred_from_any_source(origin, request, spark, make_trainer, drops, checkpoint):
+    text = visits(640, seen="31.01.2026 8:00")
+    trainer = make_trainer("streamfit.models:linear", options={"capacity": 100, "learning_rate": 0.5})
+    if origin == "kafka":
+        topic = (kafka := request.getfixturevalue("kafka")).create_topic()
+        kafka.produce(topic, text.encode().splitlines())
+        trainer.attach(source={"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"})
+    elif origin == "dataframe":
+        drop(drops, "1.json", text)
+        trainer.attach(spark.readStream.schema("user struct<id: int>, seen string, y string").json(str(drops)))
+    else:
+        batches = [spark.sparkContext.parallelize(text.splitlines(), 2)]
+        trainer.attach(StreamingContext(spark.sparkContext, 0.2).queueStream(batches), source={"format": "json"})
+
+    status = await_rows(trainer, 640)
+
+    features = store_at(checkpoint).head().model.features["features"]
+    assert {name: each["kind"] for name, each in features.items()} == {"user.id": "id", "seen": "time"}
+    assert status["rows"]["trained"] == 640
+    assert status["overall_scores"]["auc"] > 0.9
+
+
+@pytest.mark.long
+def test_init_samples_a_directory_on_hdfs(spark, hdfs, tmp_path):
+    folder = open_folder(f"{hdfs.uri}/{uuid.uuid4().hex}", spark.sparkContext)
+    folder.create("1.json", visits(300).encode())
+
+    command = [sys.executable, "-m", "streamfit", "init", folder.uri, "--label", "y", "--into", tmp_path]
+
+    assert "The job reads all 300 records" in subprocess.check_output(command, text=True)
+    assert f'path = "{folder.uri}"' in (tmp_path / "job.toml").read_text()
