@@ -187,6 +187,13 @@ def test_an_amount_with_a_unit_is_pointed_out(tmp_path, amount):
     assert "until a transform takes their unit off" in init(tmp_path, f"x,y\n{amount},0\n{amount},1\n".encode())
 
 
+def test_names_cannot_be_predicted_as_numbers(tmp_path):
+    (tmp_path / "s.csv").write_text("x,y\n1,a\n2,b\n")
+
+    with pytest.raises(InputError, match="regression needs numbers"):
+        write_job(tmp_path / "s.csv", "y", tmp_path / "job", {"y": "regression"})
+
+
 def test_a_sample_that_is_mostly_rejected_is_warned_of(tmp_path):
     assert "`max_reject_fraction`" in init(tmp_path, b"x,y\n1,0\n2,\n3,\n")
 

@@ -24,6 +24,8 @@ _TIME_WORDS = {"time", "timestamp", "date", "datetime", "ts", "at", "epoch", "cr
 _NAME_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s|;,/\u3040-\u30ff\u3400-\u9fff]+")
 _DATE = re.compile(r"[0-9]{1,4}[-/.][0-9]{1,2}[-/.][0-9]")
+_USUAL_DATE = re.compile(r"\d{4}-\d\d-\d\d|(19|20)\d\d([-/]|\.\d\d\.\d\d)|\d\d?\D\d\d?\D(19|20)\d\d")
+"""A version number such as 15.1.2507 or 2024.3.2 is none."""
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(?: ?[$€£¥%]| [^\W\d]{1,3})")
 _EPOCH_SECONDS = (3e8, 4.2e9)
 _LARGEST_MAGNITUDE = 1e15
@@ -100,7 +102,8 @@ def _of_numbers(profile: Profile) -> tuple[Kind, str]:
             return "time", "its name and its size are those of a time since 1970"
     if not profile.is_whole:
         return "number", "it has fractions"
-    is_id, is_long = _is_named(name, _ID_WORDS), bool(len(values)) and np.abs(np.median(values)) > _LARGEST_MAGNITUDE
+    is_id = _is_named(name, _ID_WORDS)
+    is_long = "int" in profile.column.dtype and len(values) > 0 and np.abs(np.median(values)) > _LARGEST_MAGNITUDE
     if _is_unique(profile):
         if is_id or is_long or _is_serial(values):
             return "ignore", "it numbers the records: hardly a value comes twice"
@@ -127,9 +130,7 @@ def _of_texts(profile: Profile) -> Choice:
                 "time", f"it holds times, with the {'day' if day_first else 'month'} first", day_first=day_first
             )
         case [_, _]:
-            return chosen(
-                "text", 'its day or its month may be first: declare { kind = "time", day_first = true } or false'
-            )
+            return chosen("text", 'day or month first? Before it trains, declare { kind = "time", day_first = ... }')
     kinds = Counter(text_kind(each, POINT) for each in texts)
     if kinds["float64"] and kinds["float64"] + kinds["int64"] >= 0.99 * len(texts) and not _is_named(name, _ID_WORDS):
         return chosen("number", "it holds numbers with fractions, written as text")
@@ -155,7 +156,7 @@ def _of_texts(profile: Profile) -> Choice:
 
 def _date_orders(texts: list[str]) -> list[bool | None]:
     """The values of `day_first` under which every text is a time."""
-    if not (texts and all(map(_DATE.match, texts))):
+    if not all(map(_DATE.match, texts)) or 2 * sum(bool(_USUAL_DATE.match(each)) for each in texts) <= len(texts):
         return []
     distinct, kind = pa.array(set(texts)), pa.timestamp("us", "UTC")
     return [

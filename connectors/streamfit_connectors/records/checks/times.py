@@ -20,12 +20,13 @@ def iso_rewrites(day_first: bool | None) -> list[tuple[str, str]]:
         *([] if day_first is None else [year_last]),
         (r"^(\d{4})[-/.](\d\d?)[-/.](\d\d?)($|[T ,])", r"\1-0\2-0\3\4"),
         (r"^(\d{4})-0?(\d\d)-0?(\d\d),?($|[T ])", r"\1-\2-\3\4"),
+        ("\u202f", " "),  # Java and browsers write this before AM and PM
         (r"^(.{10}) (\d):", r"\1 0\2:"),
         (r"(?i) 12(:[\d:.]+ ?[ap]m)$", r" 00\1"),
         (r"(?i)( (?:0\d|1[01]):[\d:.]+) ?am$", r"\1Z"),
         (r"(?i)( (?:0\d|1[01]):[\d:.]+) ?pm$", r"\1-12:00"),  # the zone adds the twelve hours
         (r"(:[\d.]+) (?:UTC|GMT)$", r"\1Z"),
-        (r"(:[\d.]+) ([+-]\d\d:?\d\d)$", r"\1\2"),
+        (r"(:[\d.]+) ([+-]\d\d(?::?\d\d)?)$", r"\1\2"),
     ]
 
 

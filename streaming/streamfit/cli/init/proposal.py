@@ -86,7 +86,7 @@ class Proposal:
         ]
         for name, numbers in self._sample.profiles(doubtful).items() if doubtful else ():
             is_mostly = numbers.present >= (1 - _MOST_LOST) * self.profiles[name].present
-            if is_mostly or name in self._types or name in labels:
+            if is_mostly or (numbers.present and (name in self._types or name in labels)):
                 self.profiles[name] = numbers
 
     def _choice(self, profile: Profile) -> Choice:
