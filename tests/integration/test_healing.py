@@ -109,6 +109,7 @@ def test_a_model_that_always_raises_on_step_3_ends_the_run_after_two_tries(train
     assert not (checkpoint / "commits").exists()
 
 
+@pytest.mark.long
 def test_a_frozen_supervisor_is_noticed_and_ended_and_a_run_ends_when_its_retries_are_spent(make_trainer, drops):
     trainer = make_trainer(max_retries=0)
     trainer.attach(source={"path": drops})

@@ -48,6 +48,7 @@ def written(folder, body):
     return folder / "program.py"
 
 
+@pytest.mark.long
 def test_under_spark_submit_a_failing_query_prints_nothing(tmp_path):
     lines = spark_submit([written(tmp_path, FAILING_QUERY)], tmp_path, {}).finish().splitlines()
 

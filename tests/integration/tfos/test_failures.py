@@ -65,6 +65,7 @@ def test_a_function_that_returns_without_reading_ends_the_feed(sc, start):
     cluster.shutdown()
 
 
+@pytest.mark.long
 def test_shutdown_waits_for_an_export_that_takes_15_seconds(sc, start, tmp_path):
     def export_slowly(folder, ctx):
         read_all(folder, ctx)
