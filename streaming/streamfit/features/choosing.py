@@ -12,7 +12,7 @@ from streamfit.features.kinds import Choice, choose_kind
 from streamfit.features.labels import choose_label, with_classes
 from streamfit.features.profile import Profile
 from streamfit.protocol.errors import ConfigError, InputError
-from streamfit.protocol.features import DeclaredFeature, Feature, Features, Label, Task
+from streamfit.protocol.features import TABLE_KEYS, DeclaredFeature, Feature, Features, Label, Task
 from streamfit.store.fingerprint import indented, refuse_changes
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import find_column, listing, parents_of
@@ -116,14 +116,11 @@ def kept(stored: Mapping[str, Any] | None, settings: Settings) -> Features:
             f"The job's features or labels differ from those in the checkpoint:{indented(changes)}\n"
             "Undo the change, or train the new model under a new checkpoint path."
         )
-    free = ("min_count", "expire_after", "capacity")
-    features = {
-        name: each.model_copy(update=declared[name].model_dump(include=set(free))) if name in declared else each
-        for name, each in saved.items()
-    }
-    for name in (name for name in features if name in declared):
-        inferable = declared[name].model_dump(include={"max_length", "day_first"}, exclude_none=True)
-        features[name] = features[name].model_copy(update=inferable)
+    features = dict(saved)
+    for name in features.keys() & declared.keys():
+        # These two may have been inferred, so leaving them out keeps them.
+        edits = declared[name].model_dump(include={"max_length", "day_first"}, exclude_none=True)
+        features[name] = saved[name].model_copy(update=edits | declared[name].model_dump(include=set(TABLE_KEYS)))
     columns = label_columns(settings.model)
     labels = {output: _declared_label(columns[output], settings.model) or each for output, each in saved.labels.items()}
     return Features(features, labels)

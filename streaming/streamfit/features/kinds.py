@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from streamfit.features.profile import Profile
-from streamfit.protocol.features import Feature, Kind
+from streamfit.protocol.features import LARGEST, Feature, Kind
 from streamfit_connectors.records.checks.kinds import text_kind
 from streamfit_connectors.records.checks.numerals import MISSING_WORDS, POINT
 from streamfit_connectors.records.checks.times import as_iso, read_times
@@ -28,7 +28,6 @@ _USUAL_DATE = re.compile(r"\d{4}-\d\d-\d\d|(19|20)\d\d([-/]|\.\d\d\.\d\d)|\d\d?\
 """A version number such as 15.1.2507 or 2024.3.2 is none."""
 _AMOUNT = re.compile(r"-?[$€£¥] ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(?: ?[$€£¥%]| [^\W\d]{1,3})")
 _EPOCH_SECONDS = (3e8, 4.2e9)
-_LARGEST_MAGNITUDE = 1e15
 _TEXTS_READ = 5000
 _ROWS_TO_SHOW_UNIQUE = 200
 _LONGEST = {"text": 64, "ids": 128, "numbers": 1024}
@@ -103,7 +102,7 @@ def _of_numbers(profile: Profile) -> tuple[Kind, str]:
     if not profile.is_whole:
         return "number", "it has fractions"
     is_id = _is_named(name, _ID_WORDS)
-    is_long = "int" in profile.column.dtype and len(values) > 0 and np.abs(np.median(values)) > _LARGEST_MAGNITUDE
+    is_long = "int" in profile.column.dtype and len(values) > 0 and np.abs(np.median(values)) > LARGEST
     if _is_unique(profile):
         if is_id or is_long or _is_serial(values):
             return "ignore", "it numbers the records: hardly a value comes twice"

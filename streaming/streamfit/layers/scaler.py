@@ -11,9 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from streamfit.layers.base import Pooled, Start, Tensor
+from streamfit.protocol.features import LARGEST
 
-LARGEST = 1e15
-"""Larger values count as this one, so that sums of their squares fit a float32."""
 _WINDOW_ROWS = 50_000
 _RECENT_ROWS = 512
 _SETTLED_ROWS = 256

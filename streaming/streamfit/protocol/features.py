@@ -14,6 +14,8 @@ TASKS: tuple[Task, ...] = get_args(Task)
 TABLE_KEYS = ("min_count", "expire_after", "capacity")
 """The keys that give a feature an id table of its own."""
 DEFAULT_LENGTH = 32
+LARGEST = 1e15
+"""Larger numbers count as this one, so that sums of their squares fit a float32."""
 _Count = Annotated[int, Field(strict=True, gt=0)]
 _APPLIES_TO = {
     "size": ("vector",),

@@ -44,7 +44,7 @@ def check(array: pa.Array, column: Column, notation: Notation = POINT) -> Checke
     elif column.dtype in ("string", "binary"):
         checked = _to_text(array, column.dtype, column.loose)
     elif column.dtype in ("date", "timestamp"):
-        checked = _to_times(array, column.dtype)
+        checked = _to_times(array, column)
     else:
         checked = _to_numbers(array, column, notation)
     if checked.missing is not None and checked.missing.any():
@@ -201,12 +201,7 @@ def _to_seconds(array: pa.Array, column: Column, notation: Notation) -> Checked:
         is_number = np.zeros(len(array), bool)
     else:
         return _to_numbers(array, column, notation)
-    times = pc.if_else(is_number, pa.scalar(None, array.type), array)
-    if array.type == pa.string():
-        advice = " (if the year is last, set the feature's `day_first`)" * (column.day_first is None)
-        checked = _to_times(as_iso(times, column.day_first), "timestamp", advice)
-    else:
-        checked = _to_times(times, "timestamp")
+    checked = _to_times(pc.if_else(is_number, pa.scalar(None, array.type), array), column)
     seconds = checked.values.view(pa.int64()).fill_null(0).to_numpy() / 1e6
     if is_number.any():
         seconds[is_number] = array.filter(is_number).cast(pa.float64()).to_numpy()
@@ -236,7 +231,9 @@ def _to_classes(array: pa.Array, column: Column) -> Checked:
     return Checked(numbers.values, checked.missing, checked.problems + numbers.problems)
 
 
-def _to_times(array: pa.Array, dtype: str, advice: str = "") -> Checked:
+def _to_times(array: pa.Array, column: Column) -> Checked:
+    is_feature = column.form == "time"
+    dtype = "timestamp" if is_feature else column.dtype
     target = element_type(dtype)
     if pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
         # Spark keeps microseconds, so finer times lose the rest.
@@ -249,7 +246,9 @@ def _to_times(array: pa.Array, dtype: str, advice: str = "") -> Checked:
     if array.type != pa.string():
         return _wrong_type(array, dtype, f"a {dtype}")
     found = array.dictionary_encode()
-    checked = Checked(read_times(found.dictionary, target).take(found.indices), nulls(array))
+    texts = as_iso(found.dictionary, column.day_first) if is_feature else found.dictionary
+    checked = Checked(read_times(texts, target).take(found.indices), nulls(array))
+    advice = " (if the year is last, set the feature's `day_first`)" * (is_feature and column.day_first is None)
     checked.refuse(
         flags(checked.values.is_null()) & ~nulls(array), f"is not an ISO 8601 {dtype} of the years 1 to 9999{advice}"
     )

@@ -34,11 +34,9 @@ def as_iso(texts: pa.Array, day_first: bool | None) -> pa.Array:
     """Applies `iso_rewrites`."""
     if pc.all(pc.match_substring_regex(data := texts.view(pa.binary()), _PLAINLY_ISO), min_count=0).as_py():
         return texts
-    found = data.dictionary_encode()
-    data = found.dictionary
     for pattern, replacement in iso_rewrites(day_first):
         data = pc.replace_substring_regex(data, pattern, replacement)
-    return data.take(found.indices).view(pa.string())
+    return data.view(pa.string())
 
 
 def read_times(texts: pa.Array, target: pa.DataType) -> pa.Array:

@@ -147,7 +147,7 @@ def _with_header(lines: list[tuple[int, bytes]], choices: Sequence[bytes], colum
     texts = [line for _, line in lines]
     found = _header_by_names(texts, choices, wanted) or _header_by_shape(texts, choices)
     if found is None:
-        widths = {each: Counter(count_fields(line, each) or 0 for line in texts).most_common(1) for each in choices}
+        widths = {each: Counter(count_fields(line, each) for line in texts).most_common(1) for each in choices}
         return Layout(choices[0], max((width for found in widths.values() for width, _ in found), default=0))
     delimiters, row = found
     names = _cells(texts[row], delimiters)

@@ -14,7 +14,7 @@ from streamfit.features.kinds import Choice, choose_kind
 from streamfit.features.labels import choose_label
 from streamfit.features.profile import Profile
 from streamfit.protocol.errors import ConfigError, InputError
-from streamfit.protocol.features import KINDS, TASKS, Feature, Features, Label
+from streamfit.protocol.features import KINDS, LARGEST, TASKS, Feature, Features, Label
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import find_column, listing
 
@@ -58,7 +58,7 @@ class Proposal:
         starts = {}
         for name in names + singles * (len(singles) <= _MOST_STARTS):
             if self.profiles[name].is_numeric and len(values := self.profiles[name].values):
-                numbers = values.to_numpy(zero_copy_only=False).astype(float).clip(-1e15, 1e15)
+                numbers = values.to_numpy(zero_copy_only=False).astype(float).clip(-LARGEST, LARGEST)
                 numbers = numbers.clip(*np.quantile(numbers, [0.001, 0.999]))
                 starts[name] = [float(f"{numbers.mean():.6g}"), float(f"{numbers.std():.3g}")]
         return starts
