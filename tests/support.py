@@ -75,8 +75,8 @@ def weights_in(record, arrays):
     return [arrays[key] for key in keys or sorted(key for key in arrays if key.startswith("weight/"))]
 
 
-def chosen_features(records, settings):
+def chosen_features(records, settings, previous=None):
     """What the driver would choose for a first batch of these dictionaries."""
     fields = infer_objects(records)
     rows = pa.Table.from_batches([conform_objects(records, surveyed_columns(fields)).rows])
-    return Chooser(settings, fields).choose(profiles_of(fields, rows))
+    return Chooser(settings, fields, previous).choose(profiles_of(fields, rows))

@@ -11,12 +11,14 @@ from unittest.mock import patch
 
 import numpy as np
 
+from streamfit.protocol.migration import MigrationPlan, TensorPlan
 from streamfit.protocol.schema import Signature, TensorBinding
 from streamfit.protocol.training import LoopChoice, StepLoss, TrainingReport
 from streamfit.store.layout import OPTIMIZER, Entry
 from streamfit.store.manifest import ModelRecord
 from streamfit.store.matching import match
-from streamfit.worker.training import BoundModel, Training
+from streamfit.worker.trainee import BoundModel, Trainee
+from streamfit.worker.training import Training
 from streamfit_connectors.records.contract import Column
 from tests import models
 
@@ -27,6 +29,10 @@ PROGRAM = "tests.tally:TallyTraining"
 class Tally:
     size: int = models.TALLY_SIZE
     on_step: object = None
+    offset: float = 0
+    """Added to every row's loss, so that one model can be better than another."""
+    fails_on: int | None = None
+    """An id at which it raises."""
 
 
 def build(**options):
@@ -52,7 +58,7 @@ class TallyLearner:
 
     def __init__(self, tally, record, settings, ring):
         self._record = record
-        self._on_step, self._settings, self._ring = tally.on_step, settings, ring
+        self._tally, self._on_step, self._settings, self._ring = tally, tally.on_step, settings, ring
         self._weights = np.zeros((tally.size, 1), np.float32)
         self._totals = {"recent": np.zeros(2), "overall": np.zeros(2)}
         self.progress = 0
@@ -63,6 +69,16 @@ class TallyLearner:
     def load(self, saved, arrays):
         self._weights = arrays[match(saved, self._record)["tally"]]
         self._totals = {name: arrays[name] for name in self._totals}
+
+    def state(self):
+        return {"tally": self._weights, **self._totals}
+
+    def migrate(self, saved, arrays):
+        before = arrays["tally"]
+        self._weights[: len(before)] = before
+        self._totals = {name: arrays[name] for name in self._totals}
+        has_grown = len(before) < len(self._weights)
+        return MigrationPlan([TensorPlan("tally", "grown" if has_grown else "kept")], is_needed=has_grown)
 
     def begin(self, xla, check_every_step):
         self._learns, self._losses, self._sums = True, [], np.zeros(2)
@@ -75,7 +91,9 @@ class TallyLearner:
             ids = columns[0][start : start + rows]
             if self._on_step and rows:
                 self._on_step(ids)
-            loss = float(self._weights[ids].sum())
+            if self._tally.fails_on is not None and self._tally.fails_on in ids:
+                raise ValueError(f"it cannot learn the id {self._tally.fails_on}")
+            loss = float(self._weights[ids].sum()) + self._tally.offset * rows / self._settings.batch_size
             self._losses.append(StepLoss(loss * self._settings.batch_size, rows))
             self._sums += (loss * (total if self._learns else rows), rows)  # as Keras tracks a summed loss
             if self._learns:
@@ -96,9 +114,9 @@ class TallyLearner:
         return LoopChoice(False, "it is NumPy")
 
 
-class TallyTraining(Training):
+class TallyTrainee(Trainee):
     def build(self):
-        self._tally = self.job.builder.load(self.runner.folder)()
+        self._tally = self.job.builder.load(self.runner.folder)(**self.job.settings.model.options)
         return False
 
     def bind(self, fields, features):
@@ -122,6 +140,10 @@ class TallyTraining(Training):
 
     def warm_start(self, keras_file):
         raise NotImplementedError("Only Keras can read its files: use `models.tally`.")
+
+
+class TallyTraining(Training):
+    trainee = TallyTrainee
 
     def is_transient(self, error):
         return False

@@ -46,6 +46,7 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
     quiet = f"{level('seconds_since_last_data')} / {level('feed_timeout_seconds')}"
     phases = f"{rate('phase_seconds_sum', 'phase')} / {rate('phase_seconds_count', 'phase')}"
     rejected = f'sum(rate(streamfit_rows_total{{{JOB},outcome="rejected"}}[$__rate_interval])) / {rate("rows_total")}'
+    difference, bound = (level(f"challenger_loss_{each}", "model") for each in ("difference", "bound"))
     return {
         "Is the model keeping up?": [
             figure(
@@ -98,6 +99,44 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
                     "batches held back": rate("held_batches_total", function="increase"),
                     "far worse than the baseline": level("worse_than_baseline"),
                 },
+            ),
+        ],
+        "Is a challenger better?": [
+            graph(
+                "Each model's recent loss",
+                "none",
+                "All learn from the same rows. The champion is the one that is published.",
+                {
+                    "{{model}}": level("models_metric_recent", "model", ',name="loss"'),
+                },
+            ),
+            graph(
+                "Difference from the champion",
+                "none",
+                "A challenger is surely better while its upper bound is below zero.",
+                {
+                    "{{model}}": difference,
+                    "{{model}}: upper bound": f"{difference} + {bound}",
+                    "{{model}}: lower bound": f"{difference} - {bound}",
+                },
+            ),
+            graph(
+                "Roles",
+                "none",
+                "`streamfit status` says why a challenger was retired.",
+                {"{{model}}: {{role}}": f"{level('model_role', 'model, role')} == 1"},
+            ),
+        ],
+        "Is it catching up?": [
+            graph(
+                "Backfill or replay done",
+                "percentunit",
+                "Nothing is published until it ends. Empty when neither is under way.",
+                {"{{kind}}": level("catch_up_ratio", "kind")},
+                12,
+            ),
+            graph(
+                "Time to finish", "s", "At this run's pace.", {"{{kind}}": level("catch_up_seconds_left", "kind")}, 12
             ),
         ],
         "Are the id tables large enough?": [
@@ -180,6 +219,20 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
     }
 
 
+def changes() -> dict[str, object]:
+    """Marks each migration, replay, rollback, promotion and retirement on every graph, at the time of its commit."""
+    return {
+        "name": "Changes",
+        "datasource": SOURCE,
+        "enable": True,
+        "iconColor": "purple",
+        "expr": f"{level('last_change_timestamp_seconds', 'kind')} * 1000",
+        "useValueForTime": True,
+        "titleFormat": "{{kind}}",
+        "step": "60s",
+    }
+
+
 def generate() -> str:
     jobs = dashboard.QueryVariable("job").label("Job").datasource(SOURCE).query("label_values(streamfit_state, job)")
     board = (
@@ -195,7 +248,9 @@ def generate() -> str:
         board.with_row(dashboard.Row(title))
         for panel in panels:
             board.with_panel(panel)
-    return JSONEncoder(sort_keys=True, indent=1).encode(board.build()) + "\n"
+    # The builder of annotations lacks Prometheus's own keys.
+    built = board.build().to_json() | {"annotations": {"list": [changes()]}}
+    return JSONEncoder(sort_keys=True, indent=1).encode(built) + "\n"
 
 
 if __name__ == "__main__":

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from streamfit.cluster.transport import host_and_port
-from streamfit.config.code import Code, capture, load_in_driver, locate
+from streamfit.config.code import Code, capture, locate
 from streamfit.config.keywords import settings_from_keywords
-from streamfit.config.settings import Settings
-from streamfit.config.sources import Source, parse_attached_source
+from streamfit.config.lineup import Lineup, with_challengers
+from streamfit.config.sources import Source, parse_attached_source, parse_backfill, parse_source
+from streamfit.engine import operations
+from streamfit.engine.migration import migrate
 from streamfit.engine.service import Service
 from streamfit.observability.collector import StateCollector
 from streamfit.observability.scalars import Scalars
@@ -23,11 +28,14 @@ from streamfit.observability.status import StatusPage
 from streamfit.protocol.errors import CheckpointError, ConfigError
 from streamfit.serving.export import export_model
 from streamfit.sources.choice import Attachment
+from streamfit.sources.replays import Rollback
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder, split_location
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+
+log = logging.getLogger("streamfit")
 
 
 class Trainer:
@@ -35,8 +43,8 @@ class Trainer:
 
     `build` returns a compiled Keras model, whose input names are column names, and runs on the executors. It may be
     named as in a job file: "streamfit.models:auto". `settings` are `features`, and the keys of a job file's `[model]`,
-    `[cluster]` and `[checkpoint]`. Those of `[publish]` and `[metrics]` have that word before them, as in
-    `metrics_port`; `publish` alone is the path.
+    `[cluster]` and `[checkpoint]`. Those of `[publish]`, `[promotion]` and `[metrics]` have that word before them, as
+    in `metrics_port`; `publish` alone is the path. `challengers` has a dictionary of `[model]` keys for each name.
     """
 
     def __init__(
@@ -50,27 +58,27 @@ class Trainer:
         **settings: Any,
     ) -> None:
         keywords = {"label": label, "checkpoint": os.fspath(checkpoint), "workers": workers, **settings}
-        builder = locate(build, Path.cwd(), "build") if isinstance(build, str) else capture(build, "build")
-        self._set_up(spark, builder, settings_from_keywords(keywords))
+        models = with_challengers(build, settings_from_keywords(keywords), settings.get("challengers") or {})
+        self._set_up(spark, Lineup.of(models, _code))
 
     @classmethod
-    def _of_job(cls, spark: SparkSession, builder: Code, settings: Settings) -> Self:
+    def _of_job(cls, spark: SparkSession, lineup: Lineup) -> Self:
         trainer = cls.__new__(cls)
-        trainer._set_up(spark, builder, settings)
+        trainer._set_up(spark, lineup)
         return trainer
 
-    def _set_up(self, spark: SparkSession, builder: Code, settings: Settings) -> None:
+    def _set_up(self, spark: SparkSession, lineup: Lineup) -> None:
         if not hasattr(spark, "readStream") or "connect" in type(spark).__module__:
             raise ConfigError("Trainer needs a classic SparkSession, not a SparkContext or a Spark Connect session.")
         self._spark = spark
-        self._builder = builder
-        self._settings = settings
+        self._lineup = lineup
+        self._settings = settings = lineup.settings
         try:
             self._store = Store(open_folder(settings.checkpoint.path, spark.sparkContext))
         except OSError as error:
             raise ConfigError(f"The checkpoint path cannot be opened: {error}") from None
         self._state = ServiceState(settings.cluster.feed_timeout, score_window=settings.model.score_window)
-        self._service = Service(spark, builder, settings, self._store, self._state)
+        self._service = Service(spark, lineup, self._store, self._state)
         self._metrics: MetricsServer | None = None
         self._observing = ExitStack()
         self._attached = False
@@ -94,6 +102,7 @@ class Trainer:
         stream: Any = None,
         *,
         source: Mapping[str, Any] | None = None,
+        backfill: Mapping[str, Any] | None = None,
         trigger: str | float | None = None,
         until_idle: bool = False,
     ) -> None:
@@ -101,21 +110,19 @@ class Trainer:
 
         `stream` is a streaming DataFrame or a DStream. `source` holds the keys of a job file's `[source]`: alone,
         it is read as in a job; beside a stream, it says where that comes from and how its text is decoded.
-        With `until_idle`, the run ends once the present backlog is trained.
+        `backfill` holds those of `[backfill]`. With `until_idle`, the run ends once the present backlog is trained.
         """
         keys = {**(source or {}), **({} if trigger is None else {"trigger": trigger})}
-        self._attach(stream, parse_attached_source(keys), until_idle, Path.cwd())
+        self._attach(stream, parse_attached_source(keys), backfill and parse_backfill(backfill), until_idle, Path.cwd())
 
-    def _attach(self, stream: Any, source: Source, until_idle: bool, folder: Path) -> None:
+    def _attach(self, stream: Any, source: Source, backfill: Any, until_idle: bool, folder: Path) -> None:
         if self._attached:
             raise ConfigError("A Trainer takes one stream, once. Union the streams, or make another Trainer.")
-        if isinstance(source.transform, str):
-            transform = load_in_driver(locate(source.transform, folder, "source.transform"))
-            source = source.model_copy(update={"transform": transform})
+        attached = Attachment.loaded(stream, source, backfill, folder, until_idle, self._settings.model.deterministic)
         address = self._start_observing()
         self._attached = True
         try:
-            self._service.open(Attachment(stream, source, until_idle, self._settings.model.deterministic), address)
+            self._service.open(attached, address)
         except BaseException:
             self._failure_was_raised = True
             self.stop()
@@ -160,20 +167,85 @@ class Trainer:
 
     def status(self) -> dict[str, Any]:
         """The last commit, as `streamfit status --json` gives it."""
-        try:
+        with _checkpoint_errors():
             return self._store.head().status()
-        except OSError as error:
-            raise CheckpointError(str(error)) from None
 
-    def export(self, path: str | os.PathLike[str]) -> None:
-        """Writes the committed model: a Keras file if `path` ends in `.keras`, or else a SavedModel.
+    def history(self) -> list[dict[str, Any]]:
+        """The kept commits, as `streamfit history --json` gives them."""
+        with _checkpoint_errors():
+            return [each.history_entry() for each in self._store.history()]
+
+    def migrate(
+        self,
+        *,
+        source: Mapping[str, Any] | None = None,
+        backfill: Mapping[str, Any] | None = None,
+        dry_run: bool = False,
+    ) -> dict[str, Any]:
+        """Carries the committed state into this trainer's models, before `attach`. `source` shows any new columns.
+
+        It returns the `commit`, if it made one, and for each of the `models` that changed its `tensors` and `cautions`.
+        """
+        if not dry_run:
+            self._require_no_run("migrate")
+        history, is_deterministic = backfill and parse_backfill(backfill), self._settings.model.deterministic
+        attached = source and Attachment.loaded(None, parse_source(source), history, Path.cwd(), True, is_deterministic)
+        with _checkpoint_errors():
+            done = migrate(self._spark, self._lineup, self._store, attached or None, dry_run)
+        log.info("%s", done)
+        plans = {
+            name: {"tensors": asdict(plan)["tensors"], "cautions": plan.cautions} for name, plan in done.plans.items()
+        }
+        return {"commit": done.commit, "models": plans}
+
+    def rollback(
+        self,
+        to: int,
+        *,
+        replay: bool = False,
+        exclude: str | Sequence[str] = (),
+        forget_exclusions: bool = False,
+        source: Mapping[str, Any] | None = None,
+    ) -> None:
+        """As `streamfit rollback`, before `attach`, which then does the replay. One of Kafka needs its `source`."""
+        self._require_no_run("roll back")
+        request = Rollback(to, replay, [exclude] if isinstance(exclude, str) else exclude, forget_exclusions)
+        opener = partial(open_folder, context=self._spark.sparkContext)
+        with _checkpoint_errors():
+            head = operations.roll_back(self._store, self._settings, request, source and parse_source(source), opener)
+            operations.publish_rollback(self._store, head, self._lineup, opener)
+
+    def promote(self, name: str) -> None:
+        """Makes a challenger the champion, and returns when that is committed. A run goes on meanwhile."""
+        with _checkpoint_errors():
+            operations.promote(self._store, self._settings, name)
+
+    def export(self, path: str | os.PathLike[str], *, challenger: str | None = None) -> None:
+        """Writes the champion or that challenger: a Keras file if `path` ends in `.keras`, or else a SavedModel.
 
         A path with no scheme is on the driver's disk.
         """
         parent, name = split_location(os.fspath(path))
-        export_model(self._store, self._builder, self._settings, open_folder(parent, self._spark.sparkContext), name)
+        export_model(self._store, self._lineup, open_folder(parent, self._spark.sparkContext), name, challenger)
+
+    def _require_no_run(self, action: str) -> None:
+        if self._attached and not self._service.ended.is_set():
+            raise ConfigError(f"The Trainer is running. Stop it, and {action} with a new one before its `attach`.")
 
     def _raise_failure(self) -> None:
         if self._service.failure:
             self._failure_was_raised = True
             raise self._service.failure
+
+
+def _code(build: Any, key: str) -> Code:
+    key = "build" if key == "model.builder" else key
+    return locate(build, Path.cwd(), key) if isinstance(build, str) else capture(build, key)
+
+
+@contextmanager
+def _checkpoint_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(str(error)) from None

@@ -53,6 +53,7 @@ def make_trainer(spark, checkpoint, monkeypatch):
 
     def make(build=tally.build, **settings):
         defaults = {"label": "y", "checkpoint": checkpoint, "batch_size": 32, "metrics_port": 0, "xla": False}
+        defaults["keep_older"] = 0
         monkeypatch.setattr(workers, "_PROGRAM", tally.PROGRAM if tally.builds_one(build) else KERAS_PROGRAM)
         made.append(streamfit.Trainer(spark, build, **defaults | settings))
         return made[-1]

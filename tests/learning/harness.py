@@ -24,7 +24,7 @@ from streamfit.protocol.errors import StreamfitError
 from streamfit.protocol.messages import Command, Download, Timeout
 from streamfit.protocol.splits import SplitReport
 from streamfit.store.manifest import ModelRecord
-from streamfit.worker.training import Bind, Load, Start
+from streamfit.worker.trainee import Bind, Load, Start
 from streamfit_connectors.records.arrays import arrow_type
 from tests.support import arrays_of, weights_in
 

@@ -13,13 +13,16 @@ from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model, takes_features
+from streamfit.learning.packing import column_specs, model_inputs, to_columns
 from streamfit.learning.roles import column_roles
 from streamfit.protocol import training as messages
 from streamfit.protocol.schema import to_fields
 from streamfit.serving.export_process import export
 from streamfit.serving.predict.bundle import Bundle
 from streamfit.serving.predict.scorer import Model
-from streamfit.worker.training import Bind, BoundModel, Load, Start, Training
+from streamfit.worker.rows import RowQueue
+from streamfit.worker.trainee import Bind, BoundModel, Load, Migrate, Start, Trainee
+from streamfit.worker.training import Training
 from streamfit_connectors.filesystems.locations import open_folder
 from streamfit_connectors.records.conform import conform, conform_objects
 from streamfit_connectors.records.infer import infer_objects
@@ -31,7 +34,17 @@ class _InProcess(Training):
     """The real node program around a job's learner. Messages go straight to its handlers."""
 
     def __init__(self, job, all_settings):
-        self._job, self._folder = job, TemporaryDirectory()
+        class Given(Trainee):
+            def build(self):
+                return False
+
+            def bind(self, fields, features):
+                return job.learner, BoundModel(job.signature, job.learner.record)
+
+            def warm_start(self, keras_file):
+                raise NotImplementedError
+
+        self.trainee, self._folder = Given, TemporaryDirectory()
         super().__init__(
             SimpleNamespace(folder=Path(self._folder.name), handlers={}, config=SimpleNamespace(host="", token=""))
         )
@@ -41,26 +54,20 @@ class _InProcess(Training):
     def send(self, message, *body):
         return (self.commands | self.runner.handlers)[type(message)](message, *body)
 
-    def build(self):
-        return False
-
-    def bind(self, fields, features):
-        return self._job.learner, BoundModel(self._job.signature, self._job.learner.record)
-
-    def warm_start(self, keras_file):
-        raise NotImplementedError
-
 
 class LocalJob:
     """One worker's job. Records are dictionaries, as JSON would give them."""
 
-    def __init__(self, builder, sample, **keywords):
+    def __init__(self, builder, sample, previous=None, **keywords):
+        """`previous` are the features of a model that this one is to be migrated from."""
         self._all_settings = settings(**keywords)
         self.builder, self.settings = builder, self._all_settings.model
         columns = infer_objects(sample)
         self.fields = to_fields(columns)
         self.features = (
-            chosen_features(sample, self._all_settings) if takes_features(builder, self._all_settings) else None
+            chosen_features(sample, self._all_settings, previous)
+            if takes_features(builder, self._all_settings)
+            else None
         )
         self.model, self.signature = bind(self._build(), self._build, columns, self.settings, self.features)
 
@@ -107,6 +114,19 @@ class LocalJob:
         for name, data in state.parts.items():
             self._send(messages.WriteFile(name, appends=False), [data])
         self._send(Load(state.record, list(state.parts)))
+
+    def migrate(self, state):
+        for name, data in state.parts.items():
+            self._send(messages.WriteFile(name, appends=False), [data])
+        return self._send(Migrate(state.record, list(state.parts)))
+
+    def predict(self, records):
+        """Each output by its name, without an export."""
+        queue, rows = RowQueue(self.signature.columns), self.decode(records).rows
+        queue.add(iter([rows]))
+        columns = to_columns(queue.take(len(rows)), column_specs(self.signature))
+        outputs = self.learner.model(model_inputs(self.model, self.signature, columns), training=False)
+        return dict(zip(self.signature.outputs, map(np.asarray, keras.tree.flatten(outputs)), strict=True))
 
     def export(self, out):
         state = self.state()

@@ -10,16 +10,20 @@ from streamfit.worker import keras_training
 from tests.learning.harness import Ask, FetchAnswer
 
 
-class Reusable(keras_training.KerasTraining):
-    def __init__(self, runner):
-        super().__init__(runner)
-        tf.get_logger().setLevel("ERROR")
-        self.commands[Ask] = self._answer
-
+class ReusableTrainee(keras_training.KerasTrainee):
     def build(self):
         disable_op_determinism()
         return super().build()
 
-    def _answer(self, ask):
-        signed = sign(pickle.loads(ask.question)(self.learner), ask.key)
+
+class Reusable(keras_training.KerasTraining):
+    trainee = ReusableTrainee
+
+    def __init__(self, runner):
+        super().__init__(runner)
+        tf.get_logger().setLevel("ERROR")
+        self.commands[Ask] = self._tell
+
+    def _tell(self, ask):
+        signed = sign(pickle.loads(ask.question)(self.trainees["model"].learner), ask.key)
         self.runner.handlers[FetchAnswer] = lambda _: [signed]

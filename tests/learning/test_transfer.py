@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from streamfit.cluster.halt import Halt
+from streamfit.config.lineup import Lineup, ModelSpec
 from streamfit.engine import transfer, workers
+from streamfit.engine.fitting import initialize
 from streamfit.protocol.errors import ClusterError
+from streamfit.protocol.training import BASE
 from streamfit.store.manifest import NOTHING, DamagedCommit
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems import local
@@ -28,13 +31,13 @@ def driver(tmp_path, monkeypatch):
     def start(nodes, builder):
         job, root = Job(nodes, builder, DATA), Watched(local.LocalFolder(tmp_path / "checkpoint"))
         monkeypatch.setattr(workers.Cluster, "launch", lambda *_: nodes)
-        held = workers.Workers(None, job.builder, job.settings, Store(root), Halt())
+        held = workers.Workers(None, Lineup(model=ModelSpec(BASE, job.builder, job.settings)), Store(root), Halt())
         held.restore(NOTHING)
-        held.initialize_model(job.fields)
+        initialize(held, held.models[BASE], job.fields)
 
         def train(*ids):
             held.open_attempt(())  # the node may hold another test's rows
-            held.begin(check_every_step=False, rank_with_rows=0)
+            held.models[BASE].begin(check_every_step=False, rank_with_rows=0)
             job.train({"id": np.array(ids), "y": np.zeros(len(ids), int)})
 
         return SimpleNamespace(job=job, workers=held, root=root, writer=writer_of(root), train=train)
@@ -59,7 +62,7 @@ def committed(writer):
 
 def test_a_snapshot_outlasts_later_training_and_a_failed_commit_and_is_then_freed(tallying):
     tallying.train(1, 49_999)
-    snapshot = tallying.workers.snapshot(NOTHING)
+    snapshot = tallying.workers.snapshot(NOTHING, [BASE])
     tallying.train(2)
     tallying.root.after("create", "parts/", fail)
     with pytest.raises(OSError, match="No space"):
@@ -70,14 +73,14 @@ def test_a_snapshot_outlasts_later_training_and_a_failed_commit_and_is_then_free
 
     assert committed(tallying.writer) == {1: 1, 49_999: 1}
     with pytest.raises(ClusterError, match="no longer holds"):
-        next(snapshot.contents()["model"])
+        next(snapshot.contents(BASE)["model"])
     tallying.workers.restore(tallying.writer.head)
     assert counts(tallying.job.state().weights) == {1: 1, 49_999: 1}
 
 
 def test_a_chief_that_is_lost_during_a_commit_is_a_cluster_error_and_commits_nothing(tallying):
     tallying.train(1)
-    snapshot = tallying.workers.snapshot(NOTHING)
+    snapshot = tallying.workers.snapshot(NOTHING, [BASE])
     program = processes_of(tallying.job.nodes.chief).program
     tallying.root.after("create", "parts/", program.kill)
 
@@ -90,7 +93,7 @@ def test_a_chief_that_is_lost_during_a_commit_is_a_cluster_error_and_commits_not
 
 def test_a_part_that_fails_its_hash_is_never_loaded(tallying):
     tallying.train(1)
-    head = tallying.writer.commit(NOTHING, tallying.workers.snapshot(NOTHING))
+    head = tallying.writer.commit(NOTHING, tallying.workers.snapshot(NOTHING, [BASE]))
     tallying.train(2)
     file = tallying.root.local_path(head.parts["training"].file)
     file.write_bytes(file.read_bytes()[:-1] + b"!")
@@ -110,7 +113,7 @@ def test_with_no_commit_a_restore_gives_the_initial_bits_even_of_a_builder_that_
     run = driver(nodes(1), build)
     initial = run.job.state()
     run.train(1)
-    run.workers.snapshot(NOTHING)
+    run.workers.snapshot(NOTHING, [BASE])
     assert run.job.state() != initial
 
     run.workers.restore(NOTHING)
@@ -122,7 +125,7 @@ def test_a_delta_follows_only_the_commit_of_the_last_snapshot(driver, nodes):
     run = driver(nodes(1), lambda: models.tally(300_000))
 
     def commit():
-        return run.writer.commit(run.writer.head, run.workers.snapshot(run.writer.head))
+        return run.writer.commit(run.writer.head, run.workers.snapshot(run.writer.head, [BASE]))
 
     run.train(1)
     commit()
@@ -132,7 +135,7 @@ def test_a_delta_follows_only_the_commit_of_the_last_snapshot(driver, nodes):
     assert committed(run.writer) == {1: 1, 2: 1, 3: 1}
 
     run.train(4)
-    run.workers.snapshot(run.writer.head)  # it is never committed, and has taken the mark of row 4 with it
+    run.workers.snapshot(run.writer.head, [BASE])  # it is never committed, and has taken the mark of row 4 with it
     run.train(5)
     assert set(commit().parts) == {"model", "training"}
     assert committed(run.writer) == dict.fromkeys(range(1, 6), 1)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from streamfit.engine.policies import baseline
-from streamfit.store.manifest import BaselineWatch
+from streamfit.store.watches import BaselineWatch
 
 
 def watched(losses, per_batch, measured=(2.0, 0.0)):

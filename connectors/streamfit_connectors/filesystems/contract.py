@@ -66,6 +66,9 @@ class Folder(Protocol):
     def delete(self, name: str) -> None:
         """A file or a tree. One that is already gone is no error."""
 
+    def delete_if_empty(self, name: str) -> bool:
+        """Deletes a folder unless it holds anything, in one step. Returns whether it did."""
+
 
 def as_pieces(data: bytes | Iterable[bytes]) -> Iterable[bytes]:
     return [data] if isinstance(data, bytes) else data

@@ -164,6 +164,11 @@ class HadoopFolder:
         with suppress(NotADirectoryError), self._at(name) as path:
             self._system.delete(path, True)
 
+    def delete_if_empty(self, name: str) -> bool:
+        with suppress(OSError), self._at(name) as path:
+            return self._system.delete(path, False)
+        return False
+
     def _overwrite_atomically(self, staged: str, name: str) -> bool:
         """Renames within one folder. Returns False, having done nothing, if the store has no such rename."""
         with self._at(staged) as source, self._at(name) as target:

@@ -116,6 +116,13 @@ class LocalFolder:
         with suppress(FileNotFoundError, NotADirectoryError):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
 
+    def delete_if_empty(self, name: str) -> bool:
+        try:
+            (self._root / name).rmdir()
+        except OSError:
+            return False
+        return True
+
 
 def _rename_alone(source: Path, target: Path) -> None:
     """For disks such as exFAT and shared folders. The lock keeps other publishers out between the two steps."""

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from streamfit.cli.session import folders
+from streamfit.cli.standings import aligned, model_table, spell_catch_up
 from streamfit.cli.terminal import harmless, spell_scores
 from streamfit.config.job import load_job
 from streamfit.store.manifest import Manifest
@@ -28,6 +29,7 @@ def status(file: Path, as_json: bool) -> None:
     lines = {
         "checkpoint": harmless(store.root.uri),
         "commit": f"{head.sequence} at {_spell_time(head)} (format version {head.format_version})",
+        "catching up": spell_catch_up(head),
         "batches": f"{head.batches:,}",
         "steps": f"{head.steps:,}",
         "rows": f"{head.rows.read:,} read = " + " + ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
@@ -38,10 +40,15 @@ def status(file: Path, as_json: bool) -> None:
         "held back": head.held_batches and f"{head.held_batches:,} batches",
         "drift": head.drift.alarms and f"{head.drift.alarms:,} alarms",
         "weights": head.parts and f"sha256 {head.weights_sha256}",
+        "excluded": harmless(", ".join(each.text for each in head.exclusions)),
+        "models": harmless("\n".join(model_table(head))),
+        "changes": harmless(
+            "\n".join(f"commit {each.commit}, {each.kind}: {each.summary}" for each in head.changes[-5:])
+        ),
     }
     for name, text in lines.items():
         if text:
-            print(f"{name:<11} {text}")
+            print(f"{name:<11} {text}".replace("\n", "\n" + " " * 12))
 
 
 def history(file: Path, as_json: bool) -> None:
@@ -53,8 +60,7 @@ def history(file: Path, as_json: bool) -> None:
         for sequence in sorted(set(listed).intersection(store.sequences()) - {each.sequence for each in commits}):
             print(f"warning: commit {sequence} is damaged, and is left out.", file=sys.stderr)
     if as_json:
-        records = [each.status() | {"kind": each.kind, "source": each.position.model_dump()} for each in commits]
-        print(json.dumps(records, indent=2))
+        print(json.dumps([each.history_entry() for each in commits], indent=2))
         return
     if not listed:
         _say_empty(store)
@@ -67,13 +73,17 @@ def history(file: Path, as_json: bool) -> None:
             each.kind,
             f"{each.rows.trained:,}",
             spell_scores(each.scores),
-            harmless(each.position.spelled(most_files=3 if each.kind == "batch" else 0)),
+            harmless(_spell_content(each)),
         )
         for each in commits
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print("\n".join(aligned(table)))
+
+
+def _spell_content(commit: Manifest) -> str:
+    own = [each for each in commit.changes if each.commit == commit.sequence]
+    notes = [each.summary if each.kind == commit.kind else f"{each.kind}: {each.summary}" for each in own]
+    return "; ".join([commit.position.spelled(most_files=3 if commit.kind == "batch" else 0), *notes])
 
 
 def _say_empty(store: Store) -> None:

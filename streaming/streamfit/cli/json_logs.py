@@ -22,6 +22,10 @@ def write_batch(done: BatchDone) -> None:
     fields = {"commit": head.sequence, "batch": head.batches, "rows": head.batch_rows.model_dump()}
     fields |= {"seconds": done.seconds, "phases": done.phases, "first_reject": done.first_reject}
     fields |= {"rejects": [asdict(each) for each in done.causes]}
+    if head.challengers:
+        fields["models"] = {name: each.standing() for name, each in head.accounts.items()}
+    if head.catch_up:
+        fields[head.catch_up[0]] = head.catch_up[1]
     write("info", "committed", **fields, scores=head.scores if head.batch_rows.trained else {})
 
 

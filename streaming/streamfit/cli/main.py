@@ -105,6 +105,7 @@ def submit(
     job: Job,
     env: Annotated[str | None, typer.Option(metavar="ARCHIVE", help="A packed Python environment to run in.")] = None,
     only_check: Annotated[bool, typer.Option("--check", help="Run `check` there instead of `train`.")] = False,
+    migrates: Annotated[bool, typer.Option("--migrate", help="Run `migrate` there instead of `train`.")] = False,
     until_idle: UntilIdle = False,
     json_logs: JsonLogs = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the command.")] = False,
@@ -114,7 +115,9 @@ def submit(
     """Run the service through spark-submit, to which all other options go."""
     from streamfit.cli.launching import commands
 
-    action = ["check"] if only_check else ["train", *["--until-idle"] * until_idle, *["--json-logs"] * json_logs]
+    action = ["train", *["--until-idle"] * until_idle, *["--json-logs"] * json_logs]
+    if only_check or migrates:
+        action = ["migrate", *["--dry-run"] * only_check] if migrates else ["check"]
     both = ["--verbose"] * (verbose or "-v" in context.args)
     commands.submit(job, [*context.args, *both], env, [*action, *both], dry_run)
 
@@ -169,11 +172,12 @@ def rejects(
 def export(
     job: Job,
     out: Annotated[str, typer.Argument(metavar="OUT", help="A .keras file, or else a SavedModel's directory.")],
+    challenger: Annotated[str | None, typer.Option(metavar="NAME", help="This one, and not the champion.")] = None,
 ) -> None:
     """Write the committed model."""
     from streamfit.cli import operations
 
-    operations.export(job, out)
+    operations.export(job, out, challenger)
 
 
 @app.command()
@@ -204,12 +208,46 @@ def stop(job: Job) -> None:
 
 @app.command()
 def rollback(
-    job: Job, to: Annotated[int, typer.Option("--to", metavar="N", help="A commit that `history` lists.")]
+    job: Job,
+    to: Annotated[int, typer.Option("--to", metavar="N", help="A commit that `history` lists.")],
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Have the next run train the input since then again.")
+    ] = False,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Leave out files by a glob, commits such as 12..15, or times such as 2026-01-31T08:00..2026-02-01.",
+        ),
+    ] = None,
+    forget_exclusions: Annotated[
+        bool, typer.Option("--forget-exclusions", help="Train what earlier replays left out.")
+    ] = False,
 ) -> None:
-    """Restore an earlier commit's model, and keep the stream's position."""
+    """Restore an earlier commit's model, and skip or replay the input since then."""
     from streamfit.cli import operations
 
-    operations.rollback(job, to)
+    operations.rollback(job, operations.Rollback(to, replay, exclude or (), forget_exclusions))
+
+
+@app.command()
+def migrate(
+    job: Job,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the plan.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Carry the committed state into the job's edited model."""
+    from streamfit.cli import operations
+
+    operations.migrate(job, dry_run, verbose)
+
+
+@app.command()
+def promote(job: Job, name: Annotated[str, typer.Argument(metavar="NAME", help="A challenger.")]) -> None:
+    """Make a challenger the champion, whether the service is running or not."""
+    from streamfit.cli import operations
+
+    operations.promote(job, name)
 
 
 @app.command()

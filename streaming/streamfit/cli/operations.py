@@ -5,28 +5,31 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from streamfit.cli.session import folders
-from streamfit.cli.terminal import harmless
+from streamfit.cli.session import folders, spark_session, training_conf
+from streamfit.cli.terminal import harmless, show_messages
 from streamfit.config.job import load_job
-from streamfit.engine.publisher import publish_restored
-from streamfit.protocol.errors import ConfigError, StreamfitError
+from streamfit.engine import migration, operations
+from streamfit.protocol.errors import CheckpointError, ConfigError, StreamfitError
 from streamfit.serving.export import export_model
-from streamfit.serving.versions import Versions
+from streamfit.sources.choice import Attachment
+from streamfit.sources.replays import Rollback
 from streamfit.store import repairs, signals
+from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
 from streamfit.tfos.alias import write_alias
+from streamfit_connectors.filesystems import locations
 from streamfit_connectors.filesystems.locations import split_location
 
 _STOP_SECONDS = 60
 
 
-def export(file: Path, out: str) -> None:
+def export(file: Path, out: str, challenger: str | None) -> None:
     job = load_job(file)
-    builder = job.code(job.builder, "model.builder")
+    lineup = job.lineup()
     parent, name = split_location(out)
     with folders(job) as open_folder:
         store = Store(open_folder(job.settings.checkpoint.path))
-        commit = export_model(store, builder, job.settings, open_folder(parent), name)
+        commit = export_model(store, lineup, open_folder(parent), name, challenger)
     print(f"Exported commit {commit} to {harmless(out)}")
 
 
@@ -49,20 +52,53 @@ def stop(file: Path) -> None:
         print(f"Stopped at commit {store.head().sequence}.")
 
 
-def rollback(file: Path, sequence: int) -> None:
+def rollback(file: Path, request: Rollback) -> None:
     job = load_job(file)
+    show_messages(verbose=False)
     with folders(job) as open_folder:
         store = Store(open_folder(job.settings.checkpoint.path))
         before = store.head()
-        after = repairs.roll_back(store, job.settings.checkpoint, sequence)
-        undone = before.rows.trained - after.rows.trained
-        moved = f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
-        print(f"Commit {after.sequence} has the model of commit {sequence}; {moved}.", flush=True)
-        if publish := job.settings.publish:
-            versions = Versions(open_folder(publish.path))
-            builder = job.code(job.builder, "model.builder")
-            version = publish_restored(versions, store, after, builder, job.settings)
+        after = operations.roll_back(store, job.settings, request, job.source, open_folder)
+        print(f"Commit {after.sequence} has the model of commit {request.to}; {_outcome(before, after)}.", flush=True)
+        if request.replay and after.exclusions:
+            print(f"Left out: {harmless(', '.join(each.text for each in after.exclusions))}.")
+        if job.settings.publish and (version := operations.publish_rollback(store, after, job.lineup(), open_folder)):
             print(f"Published it as version {version}.")
+
+
+def _outcome(before: Manifest, after: Manifest) -> str:
+    if after.replay:
+        batches = after.replay.until - after.position.next_batch
+        return f"start the job, and it will train {batches:,} batch{'es' * (batches > 1)} again before it goes on"
+    undone = before.rows.trained - after.rows.trained
+    return f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
+
+
+def migrate(file: Path, dry_run: bool, verbose: bool) -> None:
+    job = load_job(file)
+    lineup = job.lineup()
+    show_messages(verbose)
+    with spark_session(training_conf(job), verbose) as spark:
+        attached = Attachment.loaded(
+            None, job.source, job.backfill, job.file.parent, True, job.settings.model.deterministic
+        )
+        try:
+            store = Store(locations.open_folder(job.settings.checkpoint.path, spark.sparkContext))
+            done = migration.migrate(spark, lineup, store, attached, dry_run)
+        except OSError as error:
+            raise CheckpointError(str(error)) from None
+    print(harmless(str(done)))
+    if done.commit:
+        print(f"Commit {done.commit} has the new model. `streamfit rollback JOB --to {done.commit - 1}` undoes it.")
+    elif done.is_needed:
+        print("Nothing was changed, as this was a dry run.")
+
+
+def promote(file: Path, name: str) -> None:
+    job = load_job(file)
+    with folders(job) as open_folder:
+        head = operations.promote(Store(open_folder(job.settings.checkpoint.path)), job.settings, name)
+    print(f"{harmless(name)} is the champion in commit {head.sequence}.")
 
 
 def adopt(file: Path) -> None:

@@ -74,7 +74,7 @@ def _own_model(job: Job, spark: SparkSession, stack: ExitStack) -> str:
         return job.settings.publish.path
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamfit-predict-")))
     store = Store(open_folder(job.settings.checkpoint.path, spark.sparkContext))
-    export_model(store, job.code(job.builder, "model.builder"), job.settings, LocalFolder(scratch), "model")
+    export_model(store, job.lineup(), LocalFolder(scratch), "model")
     return str(scratch / "model")
 
 

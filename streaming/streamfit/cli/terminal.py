@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
 from streamfit.cli import json_logs
+from streamfit.cli.standings import model_table, spell_catch_up, spell_challengers
 from streamfit.config.quantities import spell_duration
 
 if TYPE_CHECKING:
@@ -43,12 +45,12 @@ def spell_scores(scores: Mapping[str, float]) -> str:
 def spell_lag(lag: Lag | None) -> str:
     if lag is None:
         return "unknown"
-    count = lag.files if lag.files is not None else sum(each.records for each in lag.partitions.values())
-    unit = "record" if lag.files is None else "file"
-    return f"{spell_duration(lag.seconds)} ({count:,} {unit}{'s' * (count != 1)})" if count else "none"
+    counts = {"file": lag.files, "record": sum(each.records for each in lag.partitions.values())}
+    waiting = ", ".join(f"{count:,} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count)
+    return f"{spell_duration(lag.seconds)} ({waiting})" if waiting else "none"
 
 
-def batch_line(done: BatchDone) -> str:
+def batch_line(done: BatchDone, seconds_left: float | None = None) -> str:
     manifest = done.manifest
     rows = manifest.batch_rows
     counts = [f"{count:,} {outcome}" for outcome, count in rows if count or outcome == "trained"]
@@ -57,6 +59,7 @@ def batch_line(done: BatchDone) -> str:
         parts.append(f"{done.seconds:.2f}s  {rows.read / done.seconds:,.0f} rows/s")
     if rows.trained:
         parts.append(spell_scores(manifest.scores))
+    parts += filter(None, [spell_challengers(manifest), spell_catch_up(manifest, seconds_left)])
     parts += [f"({each.count:,} {each.cause}, first {_spell_example(each)})" for each in done.causes]
     return "  ".join(parts)
 
@@ -102,12 +105,14 @@ class LiveView:
         seconds = sum(done.seconds for done in recent)
         rate = sum(done.manifest.batch_rows.read for done in recent) / seconds if seconds else None
         committed = f", last commit {spell_duration(round(time.time() - head.time))} ago" if head.sequence else ""
-        lines = {
+        lines: dict[str, object] = {
             "rows": ", ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
             "batches": f"{head.batches:,}{committed}",
             "speed": rate and f"{rate:,.0f} rows/s",
             "lag": spell_lag(state.lag),
             "score": head.scores and f"{spell_scores(head.scores)}  (recent: {spell_scores(head.recent_scores)})",
+            "models": harmless("\n".join(model_table(head))),
+            **{each.kind: harmless(f"commit {each.commit}: {each.summary}") for each in head.changes[-1:]},
             "published": state.published and f"version {state.published['version']}",
             **{
                 cause: f"{head.causes.get(cause, 0):,} rejected, such as {_spell_example(each)}"
@@ -122,6 +127,9 @@ class LiveView:
             f", {workers} live worker{'s' * (workers > 1)}" if workers else ""
         )
         table.add_row("" if phase == "stopped" else self._spinner, Text(doing, style="bold"))
+        if head.catch_up:
+            table.add_row("", ProgressBar(total=1, completed=head.catch_up[1], width=50))
+            table.add_row("", Text(spell_catch_up(head, state.seconds_left)))
         for name, text in lines.items():
             if text:
                 table.add_row(name, Text(str(text)))
@@ -138,5 +146,5 @@ def progress(state: ServiceState, as_json: bool) -> Iterator[None]:
         with Live(LiveView(state), console=console, refresh_per_second=4, redirect_stderr=sys.stderr.isatty()):
             yield
     else:
-        state.observers.append(lambda done: print(batch_line(done), flush=True))
+        state.observers.append(lambda done: print(batch_line(done, state.seconds_left), flush=True))
         yield

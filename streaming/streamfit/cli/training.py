@@ -48,16 +48,15 @@ def _reachable(job: Job) -> Job:
 
 @contextmanager
 def running(job: Job, until_idle: bool, verbose: bool, as_json: bool = False) -> Iterator[Trainer]:
-    builder = job.code(job.builder, "model.builder")
-    if isinstance(job.source.transform, str):
-        job.code(job.source.transform, "source.transform")  # a wrong path is refused before Spark starts
+    lineup = job.lineup()
+    job.transforms()  # a wrong path is refused before Spark starts
     show_messages(verbose, as_json)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with spark_session(training_conf(job), verbose) as spark:
-        trainer = Trainer._of_job(spark, builder, job.settings)
+        trainer = Trainer._of_job(spark, lineup)
         _stop_on_signals(trainer._service)  # after Spark has installed its own handler
         with progress(trainer._state, as_json), trainer:
-            trainer._attach(None, job.source, until_idle, job.file.parent)
+            trainer._attach(None, job.source, job.backfill, until_idle, job.file.parent)
             yield trainer
 
 

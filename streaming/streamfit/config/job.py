@@ -5,19 +5,33 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from streamfit.config.code import Code, load_in_driver, locate
+from streamfit.config.code import Code, locate
+from streamfit.config.lineup import Lineup, section_of, with_challengers
 from streamfit.config.settings import SECTION_KEYS, Section, Settings
-from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, parse_source
+from streamfit.config.sources import (
+    SOURCE_KEYS,
+    DirectorySource,
+    KafkaSource,
+    parse_backfill,
+    parse_source,
+    with_transform,
+)
 from streamfit.config.validation import nearest, validate
+from streamfit.config.variables import Variables
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.training import BASE
 from streamfit_connectors.records.text import decode
 
-_SECTIONS = ("model", "features", "source", "cluster", "checkpoint", "publish", "metrics", "spark")
+_SECTIONS = (
+    *("model", "features", "challengers", "promotion", "source", "backfill"),
+    *("cluster", "checkpoint", "publish", "metrics", "spark"),
+)
+_PATH_KEYS = ("path", "archive", "warm_start", "holdout", "tensorboard")
 _REQUIRED = ("model", "source", "checkpoint")
 _KEYS = {"source": SOURCE_KEYS, **SECTION_KEYS, "model": ("builder", *SECTION_KEYS["model"])}
 _HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
@@ -34,16 +48,26 @@ class Job:
     spark: dict[str, str]
     relative_paths: frozenset[str] = frozenset()
     """The keys, such as "checkpoint.path", that were written as paths from the job file."""
+    backfill: DirectorySource | None = None
+    challengers: dict[str, tuple[str, Settings]] = field(default_factory=dict)
+    """Each one's builder and settings."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """As `Variables.used`."""
 
     def loaded_source(self) -> DirectorySource | KafkaSource:
         """With the `transform` imported."""
-        if not isinstance(named := self.source.transform, str):
-            return self.source
-        return self.source.model_copy(update={"transform": load_in_driver(self.code(named, "source.transform"))})
+        return with_transform(self.source, self.file.parent)
 
     def code(self, reference: str, key: str) -> Code:
         """Looked up only when needed, so that `status` works without the model's code."""
         return locate(reference, self.file.parent, key)
+
+    def lineup(self) -> Lineup:
+        return Lineup.of({BASE: (self.builder, self.settings), **self.challengers}, self.code)
+
+    def transforms(self) -> list[Code]:
+        named = {"source": self.source.transform, "backfill": self.backfill and self.backfill.transform}
+        return [self.code(each, f"{name}.transform") for name, each in named.items() if isinstance(each, str)]
 
 
 def load_job(file: Path) -> Job:
@@ -90,6 +114,7 @@ def _typography(text: str, message: str) -> str:
 
 
 def _interpret(file: Path, document: dict[str, Any]) -> Job:
+    variables = Variables(document.pop("variables", []), file.parent)
     for name, table in document.items():
         if name not in _SECTIONS:
             home = f" It belongs in {_HOMES[name]}." if name in _HOMES and not isinstance(table, dict) else ""
@@ -100,9 +125,11 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
     if absent := [f"[{name}]" for name in _REQUIRED if name not in document]:
         raise ConfigError(f"the job file lacks {' and '.join(absent)}.")
 
-    folder = file.parent
+    folder, document = file.parent, variables.expanded(document)
     spark = dict(_spark_settings(document.pop("spark", {})))
     source = parse_source(document.pop("source"), _HOMES)
+    backfill = parse_backfill(document.pop("backfill"), _HOMES) if "backfill" in document else None
+    overrides = document.pop("challengers", {})
     builder = document["model"].pop("builder", None)
     if not isinstance(builder, str):
         typed = next((key for key in document["model"] if nearest(key, ["builder"])), None)
@@ -111,18 +138,23 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
     settings = validate(Settings, document, homes=_HOMES)
 
     sections = {name: section for name, section in settings if isinstance(section, Section)}
-    with_source = (*sections.items(), ("source", source))
+    with_source = (*sections.items(), ("source", source), ("backfill", backfill))
     written = {f"{name}.{key}": path for name, each in with_source for key, path in _paths(each).items()}
     relative = frozenset(key for key, path in written.items() if _anchor(path, folder) != path)
     source = source.relative_to(folder) if isinstance(source, KafkaSource) else _anchored(source, folder)
     sections = {name: _anchored(section, folder) for name, section in sections.items()}
-    return Job(file, builder, settings.model_copy(update=sections), source, spark, relative)
+    settings, challengers = settings.model_copy(update=sections), {}
+    for name, (own_builder, own) in list(with_challengers(builder, settings, overrides).items())[1:]:
+        if not isinstance(own_builder, str):
+            raise ConfigError(f'{section_of(name)}.builder: should name a function, such as "model.py:build".')
+        challengers[name] = own_builder, own.model_copy(update={"model": (model := _anchored(own.model, folder))})
+        relative |= {f"{section_of(name)}.warm_start"} if model != own.model else set()
+    backfill = backfill and _anchored(backfill, folder)
+    return Job(file, builder, settings, source, spark, relative, backfill, challengers, variables.used)
 
 
 def _paths(section: Any) -> dict[str, str]:
-    return {
-        key: value for key, value in section or () if key in ("path", "warm_start", "holdout", "tensorboard") and value
-    }
+    return {key: value for key, value in section or () if key in _PATH_KEYS and value}
 
 
 def _anchored(section: Any, folder: Path) -> Any:

@@ -13,11 +13,11 @@ from streamfit.protocol.errors import ConfigError
 def _keyword(section: str, key: str) -> str:
     if key == "path":
         return section
-    return f"{section}_{key}" if section in ("publish", "metrics") or key == "every" else key
+    return f"{section}_{key}" if section in ("publish", "promotion", "metrics") or key == "every" else key
 
 
 _PLACES = {_keyword(section, key): (section, key) for section, keys in SECTION_KEYS.items() for key in keys}
-_KEYWORDS = (*_PLACES, "features")
+_KEYWORDS = (*_PLACES, "features", "challengers")
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:

@@ -1,4 +1,4 @@
-"""The keys of `[model]`, `[cluster]`, `[checkpoint]`, `[publish]` and `[metrics]`, which `Trainer` also takes."""
+"""The keys of a job file that `Trainer` takes as keywords: all but those of the source, the challengers and Spark."""
 
 from __future__ import annotations
 
@@ -193,6 +193,7 @@ class CheckpointSettings(Section):
     path: Location
     every: Interval = 0
     keep: Count = 5
+    keep_older: Annotated[int, Field(strict=True, ge=0)] = 8
     keep_hourly: Annotated[int, Field(strict=True, ge=0)] = 0
     keep_daily: Annotated[int, Field(strict=True, ge=0)] = 0
     keep_rejects: Count = 1000
@@ -224,6 +225,14 @@ class PublishSettings(Section):
         return self
 
 
+class PromotionSettings(Section):
+    """The keys of `[promotion]`: when a challenger becomes the champion by itself."""
+
+    automatic: StrictBool = False
+    margin: Annotated[Number, Field(ge=0, lt=1)] = 0.005
+    confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95
+
+
 class MetricsSettings(Section):
     """The keys of `[metrics]`: where metrics are served and written."""
 
@@ -241,7 +250,10 @@ class Settings(Section):
     cluster: ClusterSettings = ClusterSettings()
     checkpoint: CheckpointSettings
     publish: PublishSettings | None = None
+    promotion: PromotionSettings = PromotionSettings()
     metrics: MetricsSettings = MetricsSettings()
+    is_inherited: bool = False
+    """For a challenger, whose builder need not take the features and tasks that were written for `[model]`."""
 
     @model_validator(mode="after")
     def _give_every_worker_rows(self) -> Self:
@@ -255,5 +267,6 @@ SECTION_KEYS = {
     "cluster": tuple(ClusterSettings.model_fields),
     "checkpoint": tuple(CheckpointSettings.model_fields),
     "publish": tuple(PublishSettings.model_fields),
+    "promotion": tuple(PromotionSettings.model_fields),
     "metrics": tuple(MetricsSettings.model_fields),
 }

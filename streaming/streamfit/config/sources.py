@@ -1,15 +1,17 @@
-"""The keys of `[source]`."""
+"""The keys of `[source]` and `[backfill]`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from streamfit.config.code import load_in_driver, locate
 from streamfit.config.quantities import Interval, parse_size
-from streamfit.config.settings import Count, Location, join_dotted_keys
+from streamfit.config.settings import Count, Location, Name, join_dotted_keys
 from streamfit.config.validation import nearest, validate
 from streamfit.protocol.errors import ConfigError
 from streamfit_connectors.kafka.settings import KafkaOptions
@@ -18,6 +20,7 @@ from streamfit_connectors.records.formats import FormatOptions
 from streamfit_connectors.records.names import parse_declaration
 
 ColumnType = Literal["bool", "int64", "float32", "float64", "string", "binary", "date", "timestamp"]
+Globs = Annotated[tuple[Name, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
 class Source(FormatOptions):
@@ -62,6 +65,12 @@ class DirectorySource(Source):
     kind: Literal["files", "dstream"]
     path: Location
     max_files_per_batch: Count = 10
+    order: Literal["modified", "path"] = "modified"
+    include: Globs = ()
+    exclude: Globs = ()
+    clean: Literal["off", "delete", "archive"] = "off"
+    clean_after: Interval = Field(default="1d")  # type: ignore[assignment]
+    archive: Location | None = None
 
     @model_validator(mode="after")
     def _check_directory(self) -> Self:
@@ -69,6 +78,12 @@ class DirectorySource(Source):
             raise ValueError('a DStream cannot limit its batches: drop `max_files_per_batch`, or use "files"')
         if self.kind == "dstream" and self.trigger < 0.001:
             raise ValueError("a DStream needs a `trigger` longer than zero")
+        if self.kind == "dstream" and self.clean != "off":
+            raise ValueError('a DStream keeps no record of its files, so `clean` needs the kind "files"')
+        if (self.clean == "archive") != bool(self.archive):
+            raise ValueError('clean = "archive" and `archive`, the directory to move files to, go together')
+        if self.clean == "off" and "clean_after" in self.model_fields_set:
+            raise ValueError('`clean_after` needs clean = "delete" or "archive"')
         return self
 
 
@@ -77,6 +92,8 @@ class KafkaSource(Source, KafkaOptions):
 
     kind: Literal["kafka"]
 
+
+AnySource = TypeVar("AnySource", bound=Source)
 
 _KINDS: dict[str, type[DirectorySource | KafkaSource]] = {
     "files": DirectorySource,
@@ -88,7 +105,16 @@ _KINDS: dict[str, type[DirectorySource | KafkaSource]] = {
 SOURCE_KEYS = tuple(DirectorySource.model_fields | KafkaSource.model_fields)
 
 
-def parse_source(keys: Mapping[str, Any], homes: Mapping[str, str] | None = None) -> DirectorySource | KafkaSource:
+def with_transform(source: AnySource, folder: Path, section: str = "source") -> AnySource:
+    """Imports the `transform`, if it is given by its name."""
+    if not isinstance(named := source.transform, str):
+        return source
+    return source.model_copy(update={"transform": load_in_driver(locate(named, folder, f"{section}.transform"))})
+
+
+def parse_source(
+    keys: Mapping[str, Any], homes: Mapping[str, str] | None = None, section: str = "source"
+) -> DirectorySource | KafkaSource:
     """`homes` says where the keys of other sections belong."""
     keys = {key: str(value) if isinstance(value, Path) else value for key, value in keys.items()}
     kind = keys.setdefault(
@@ -96,17 +122,26 @@ def parse_source(keys: Mapping[str, Any], homes: Mapping[str, str] | None = None
     )
     if not isinstance(kind, str) or kind not in _KINDS:
         hint = nearest(str(kind), _KINDS)
-        raise ConfigError(f'source.kind: {kind!r} is not "files", "dstream" or "kafka".{hint}')
+        raise ConfigError(f'{section}.kind: {kind!r} is not "files", "dstream" or "kafka".{hint}')
     others = {key: f'a source of kind "{name}"' for name in ("files", "kafka") for key in _KINDS[name].model_fields}
-    return validate(_KINDS[kind], keys, _spell, {**(homes or {}), **others})
+    return validate(_KINDS[kind], keys, partial(_spell, section), {**(homes or {}), **others})
+
+
+def parse_backfill(keys: Mapping[str, Any], homes: Mapping[str, str] | None = None) -> DirectorySource:
+    source = parse_source({"order": "path", **keys}, homes, "backfill") if "path" in keys else None
+    if not isinstance(source, DirectorySource) or source.kind != "files":
+        raise ConfigError("backfill: needs the `path` of a directory. A topic's history is read with `starting`.")
+    if source.clean != "off":
+        raise ConfigError("backfill.clean: history is read once and left as it is. It belongs in [source].")
+    return source
 
 
 def parse_attached_source(keys: Mapping[str, Any]) -> Source:
     """Beside a stream, the keys need not say where it comes from."""
     if {"kind", "path", "bootstrap_servers"} & keys.keys():
         return parse_source(keys)
-    return validate(Source, keys, _spell)
+    return validate(Source, keys, partial(_spell, "source"))
 
 
-def _spell(place: tuple[str, ...]) -> str:
-    return ".".join(("source", *place))
+def _spell(section: str, place: tuple[str, ...]) -> str:
+    return ".".join((section, *place))

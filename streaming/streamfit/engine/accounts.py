@@ -11,8 +11,9 @@ from streamfit.ingest.routing import Key, SplitReport
 from streamfit.observability.state import BatchDone, RejectedCause
 from streamfit.protocol.errors import Diverged, InputError
 from streamfit.protocol.training import TrainingReport
-from streamfit.sources.batch import NOTHING_COMMITTED, Batch
-from streamfit.store.manifest import Manifest, Rows
+from streamfit.sources.batch import NOTHING_COMMITTED, Batch, for_source
+from streamfit.store.changes import Change
+from streamfit.store.manifest import Manifest, ModelAccount, Rows
 from streamfit_connectors.records.contract import Cause
 
 _SAMPLE_PER_BATCH = 1000
@@ -82,6 +83,13 @@ class TrainedBatch:
     warnings: Sequence[str] = ()
     seconds: float = 0
     phases: Mapping[str, float] = field(default_factory=dict)
+    changes: Sequence[Change] = ()
+    files_rejected_whole: Sequence[str] = ()
+
+    @property
+    def has_input(self) -> bool:
+        """False for a promotion, which takes a batch's way to its commit."""
+        return self.manifest.kind == "batch"
 
     def done(self, commit: Manifest) -> BatchDone:
         """Returns what observers are shown, once `commit` holds the batch."""
@@ -91,15 +99,22 @@ class TrainedBatch:
 
 def combined(head: Manifest, batches: Sequence[TrainedBatch]) -> tuple[Manifest, list[dict[str, Any]]]:
     """Returns the manifest and the sample of rejects for one commit of the batches after `head`."""
-    positions, last = [each.manifest.position for each in batches], batches[-1].manifest
-    span = {"start": positions[0].start, "files": tuple(file for each in positions for file in each.files)}
+    last, read = batches[-1].manifest, [each.manifest.position for each in batches if each.has_input]
+    positions = [each for each in read if each.source == last.position.source]
+    span = {"start": positions[0].start if positions else last.position.end}
+    span["files"] = tuple(file for each in positions for file in each.files)
     rows = sum((each.manifest.batch_rows for each in batches), Rows())
     rejects: list[dict[str, Any]] = []
     for batch in batches:  # past the limit, a batch keeps only the first of each cause
         firsts = {each["cause"]: each for each in reversed(batch.rejects)}
         rejects += batch.rejects if len(rejects) < _SAMPLE_PER_COMMIT else firsts.values()
-    update = {"position": last.position.model_copy(update=span), "batch_rows": rows, "parts": head.parts}
-    return last.model_copy(update=update), rejects
+    update = {"position": last.position.model_copy(update=span), "batch_rows": rows, "batch_count": len(read)}
+    update |= {"kind": "batch" if read else last.kind, "sequence": head.sequence, "changes": head.changes}
+    manifest = last.model_copy(update=update).with_changes(*(change for each in batches for change in each.changes))
+    for name, account in last.accounts.items():
+        earlier = head.accounts.get(name) if account.model else None
+        manifest = manifest.with_account(name, parts=earlier.parts if earlier else {})
+    return manifest, rejects
 
 
 def fail_if_all_rejected(outcome: Outcome) -> None:
@@ -125,26 +140,51 @@ def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fracti
     rows = Rows(trained=report.trained, skipped=report.skipped, rejected=outcome.causes.total())
     if rows.trained + rows.skipped != outcome.rows:
         raise RuntimeError(f"{outcome.rows} rows were sent, and the nodes account for {rows}.")
+    try:
+        account = learned(head, report, max_skipped_fraction)
+    except Diverged as error:
+        raise Diverged(f"{error} This batch was not committed.") from None
+    position = batch.position
     return head.model_copy(
         update={
+            **account,
+            "backfilled": position.source if position.backfill and not position.is_in_backfill else head.backfilled,
             "kind": "batch",
             "position": batch.position.model_copy(update={"generation": head.position.generation}),
             "batches": head.batches + 1,
-            "steps": head.steps + report.steps,
             "rows": head.rows + rows,
             "batch_rows": rows,
             "causes": dict(Counter(head.causes) + outcome.causes),
             "lost_offsets": head.lost_offsets + batch.lost_offsets,
-            "recent_skips": _recent_skips(head, report, max_skipped_fraction),
-            "scores": report.scores or head.scores,
-            "recent_scores": report.recent or head.recent_scores,
-            "overall_scores": report.overall or head.overall_scores,
-            "metric_names": report.metric_names or head.metric_names,
-            "id_tables": report.id_tables or head.id_tables,
             "transform": batch.transform if outcome.rows else head.transform,
-            "decoded_fields": batch.decoded_fields if outcome.rows else head.decoded_fields,
+            "decoded_fields": batch.decoded_fields
+            if outcome.rows
+            else for_source(head, position.source).decoded_fields,
         }
     )
+
+
+def learned(before: ModelAccount, report: TrainingReport, max_skipped_fraction: float) -> dict[str, Any]:
+    """The fields of a model's account after a batch. Raises Diverged if it has dropped too many steps."""
+    return {
+        "steps": before.steps + report.steps,
+        "recent_skips": _recent_skips(before, report, max_skipped_fraction),
+        "scores": report.scores or before.scores,
+        "recent_scores": report.recent or before.recent_scores,
+        "overall_scores": report.overall or before.overall_scores,
+        "metric_names": report.metric_names or before.metric_names,
+        "id_tables": report.id_tables or before.id_tables,
+    }
+
+
+def replayed(head: Manifest, manifest: Manifest) -> Manifest:
+    """Makes a batch that is trained again count once. A replay's last one adds what was left out as skipped."""
+    if not (replay := head.replay):
+        return manifest
+    if manifest.position.next_batch >= replay.until:
+        left_out = Rows(skipped=max(replay.rows_read - manifest.rows.read, 0))
+        manifest = manifest.model_copy(update={"replay": None, "rows": manifest.rows + left_out})
+    return manifest.counting_as(head)
 
 
 def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
@@ -154,7 +194,7 @@ def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
     return replace(outcome, report=TrainingReport(skipped=outcome.rows), rejects=[record, *outcome.rejects])
 
 
-def _recent_skips(head: Manifest, report: TrainingReport, limit: float) -> tuple[float, float]:
+def _recent_skips(head: ModelAccount, report: TrainingReport, limit: float) -> tuple[float, float]:
     """The first few steps are judged as if there had been more, so that one bad row cannot stop a new job."""
     new_drops = report.dropped_steps
     new_steps = new_drops + report.steps
@@ -163,7 +203,6 @@ def _recent_skips(head: Manifest, report: TrainingReport, limit: float) -> tuple
     if new_drops and dropped > limit * max(steps, _SKIP_EVIDENCE_STEPS):
         raise Diverged(
             f"{dropped:.0f} of the last {steps:.0f} steps gave a loss or an update that was not finite, which is "
-            f"more than `max_skipped_fraction` ({limit:g}). Check the inputs' scale and the learning rate. "
-            "This batch was not committed."
+            f"more than `max_skipped_fraction` ({limit:g}). Check the inputs' scale and the learning rate."
         )
     return dropped, steps

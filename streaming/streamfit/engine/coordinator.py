@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.cluster.halt import Halted
+from streamfit.engine.held_model import HeldModel
 from streamfit.engine.workers import Workers
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.splits import Key, Place, SplitReport
@@ -23,7 +24,6 @@ from streamfit.protocol.training import (
     ReadRows,
     SplitAssignment,
     StepLoss,
-    Train,
     TrainingReport,
 )
 
@@ -42,11 +42,20 @@ class Purpose(Enum):
 class TrainingCoordinator(threading.Thread):
     """Assigns each split to the nodes once it is reported and next in order. It runs beside Spark's job."""
 
-    def __init__(self, workers: Workers, routing: BatchRouting, order: Iterator[Key], purpose: Purpose) -> None:
+    def __init__(
+        self,
+        workers: Workers,
+        routing: BatchRouting,
+        order: Iterator[Key],
+        purpose: Purpose,
+        models: Sequence[HeldModel],
+    ) -> None:
+        """`models` has the champion first."""
         super().__init__(name="streamfit-coordinator", daemon=True)
         self.splits: dict[Key, SplitReport] = {}
-        self.report: TrainingReport | None = None
-        """None if the batch had no row to train."""
+        self.reports: dict[str, TrainingReport] = {}
+        """By model. It is empty if the batch had no row to train."""
+        self._models = self._running = models
         self.failure: BaseException | None = None
         self.loading_seconds = self.training_seconds = 0.0
         self._workers = workers
@@ -58,6 +67,11 @@ class TrainingCoordinator(threading.Thread):
         self._assigned: dict[Key, SplitAssignment] = {}
         self.has_begun = False
         self._abandoned = False
+
+    @property
+    def report(self) -> TrainingReport | None:
+        """The champion's."""
+        return self.reports.get(self._models[0].name) if self._models else None
 
     def run(self) -> None:
         try:
@@ -93,7 +107,7 @@ class TrainingCoordinator(threading.Thread):
         """After `finish`. The rows are still buffered, so Spark need not read them again."""
         assignments = list(self._assigned.values())
         self._begin_training(assignments, check_every_step)
-        self.report = self._command(assignments, final=True)
+        self._command(assignments, final=True)
 
     def first_rows(self, most_rows: int, most_bytes: int) -> pa.Table | None:
         """After `finish`: those of them that the chief holds."""
@@ -128,20 +142,33 @@ class TrainingCoordinator(threading.Thread):
         if self._purpose is Purpose.COUNT or not (assignments or (final and self.has_begun)):
             return
         if not self.has_begun and self._purpose is not Purpose.TRAIN:
-            self._workers.begin_scoring(in_training_mode=self._purpose is Purpose.SCORE_IN_TRAINING_MODE)
+            self._running = self._models[:1]
+            self._models[0].begin_scoring(in_training_mode=self._purpose is Purpose.SCORE_IN_TRAINING_MODE)
         elif not self.has_begun:
             self._begin_training(assignments, check_every_step=False)
         self.has_begun = True
-        self.report = self._command(assignments, final)
+        self._command(assignments, final)
 
-    def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> TrainingReport | None:
+    def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> None:
+        def train(held: HeldModel) -> None:
+            reports = held.train(assignments, final, is_challenger=held is not self._models[0])
+            if final:
+                self.reports[held.name] = combined([each for each in reports if each])
+
         started = time.monotonic()
-        reports = self._cluster.everywhere(Train(assignments, final))
+        self._each_model(train)
         self.training_seconds += time.monotonic() - started
-        return combined([each for each in reports if each]) if final else None
 
     def _begin_training(self, assignments: Sequence[SplitAssignment], check_every_step: bool) -> None:
-        self._workers.begin(check_every_step, assignments[0].rotation)
+        self._running = self._models
+        self._each_model(lambda held: held.begin(check_every_step, assignments[0].rotation))
+
+    def _each_model(self, action: Callable[[HeldModel], None]) -> None:
+        champion, *challengers = self._running
+        action(champion)
+        for held in (each for each in challengers if each.name not in self._workers.retired):
+            with self._workers.retiring(held.name):
+                action(held)
 
 
 def combined(reports: Sequence[TrainingReport]) -> TrainingReport:

@@ -68,7 +68,7 @@ class Inspected(Event):
 
 @dataclass(frozen=True)
 class Submitted(Event):
-    """The source has a batch, and waits for `reply` before it plans the next."""
+    """The source has a batch, and waits for `reply` before it plans the next. A promotion is one with no range."""
 
     batch: PendingBatch
     reply: Future[None]

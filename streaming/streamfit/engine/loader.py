@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,22 +12,20 @@ from typing import TYPE_CHECKING
 from streamfit.cluster.halt import Halt, Halted
 from streamfit.cluster.jobs import cancellable
 from streamfit.config.settings import Settings
+from streamfit.engine import fitting
 from streamfit.engine.accounts import Outcome
 from streamfit.engine.coordinator import Purpose, TrainingCoordinator
+from streamfit.engine.held_model import HeldModel
+from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.workers import Workers
-from streamfit.features.choosing import Chooser
-from streamfit.features.kinds import table_of_kinds
-from streamfit.features.labels import describe, leaks
 from streamfit.features.profile import HEAD_BYTES, HEAD_ROWS, Profiles, profiles_of, surveyed_columns
-from streamfit.protocol.errors import ClusterError, InputError, ModelError, SourceError
-from streamfit.protocol.features import Features
-from streamfit.protocol.schema import to_fields
-from streamfit.sources.batch import NOTHING_COMMITTED, Batch, require_labels
+from streamfit.protocol.errors import ClusterError, InputError, SourceError
+from streamfit.sources.batch import NOTHING_COMMITTED, Batch
 from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Column
-from streamfit_connectors.records.names import Names
 
 if TYPE_CHECKING:
+    import pyarrow as pa
     from pyspark import SparkContext
 
 
@@ -49,24 +48,28 @@ class BatchLoader:
     _halt: Halt
     _wary_through: int = -1
 
-    def load(self, batch: Batch, head: Manifest, purpose: Purpose) -> TrainingCoordinator:
+    def load(
+        self, batch: Batch, head: Manifest, purpose: Purpose, with_challengers: bool = False
+    ) -> TrainingCoordinator:
         """Returns the finished attempt, whose rows stay on the nodes until the next."""
-        columns = self._columns(batch, head)
+        head = reconciled(head, self._workers.lineup)
+        models = self._models(batch, head, with_challengers)
+        columns = tuple(dict.fromkeys(column for each in models for column in each.columns))
         started = time.monotonic()
         number = batch.position.batch or 0
         is_settled = purpose is Purpose.TRAIN and head.model is not None and number > self._wary_through
-        attempt = self._read(batch, columns, purpose, overlap=is_settled or not batch.may_be_void)
+        attempt = self._read(batch, columns, models, purpose, overlap=is_settled or not batch.may_be_void)
         while batch.is_void:
             if head.model and purpose is Purpose.TRAIN:
                 self._wary_through = max(self._wary_through, number + _WARY_BATCHES)
             if attempt.has_begun:
                 raise VoidRowsError
             self._revise(batch)
-            attempt = self._read(batch, columns, purpose, overlap=False)
+            attempt = self._read(batch, columns, models, purpose, overlap=False)
         attempt.loading_seconds = time.monotonic() - started
         attempt.finish()
         batch.require_complete(attempt.splits)
-        if columns is None and any(split.rows for split in attempt.splits.values()):
+        if not models and any(split.rows for split in attempt.splits.values()):
             raise InputError(f"The first records of the batch do not tell its columns. {NOTHING_COMMITTED}")
         return attempt
 
@@ -80,13 +83,19 @@ class BatchLoader:
             batch.revise(self._settings.cluster.stall_timeout)
 
     def _read(
-        self, batch: Batch, columns: tuple[Column, ...] | None, purpose: Purpose, overlap: bool, to_chief: bool = False
+        self,
+        batch: Batch,
+        columns: tuple[Column, ...],
+        models: Sequence[HeldModel],
+        purpose: Purpose,
+        overlap: bool,
+        to_chief: bool = False,
     ) -> TrainingCoordinator:
         labels = tuple(Column(name, "string") for name in self._settings.model.labels)
-        routing = self._workers.open_attempt(columns or labels)
+        routing = self._workers.open_attempt(columns or labels, models)
         routing = replace(routing, nodes=routing.nodes[:1]) if to_chief else routing
         order = batch.order() if overlap else iter(())
-        attempt = TrainingCoordinator(self._workers, routing, order, purpose if columns else Purpose.COUNT)
+        attempt = TrainingCoordinator(self._workers, routing, order, purpose if columns else Purpose.COUNT, models)
         attempt.start()
         try:
             with cancellable(self._context, "read the batch", lambda: attempt.failure is not None):
@@ -104,21 +113,32 @@ class BatchLoader:
             attempt.cancel()
         return attempt
 
-    def _columns(self, batch: Batch, head: Manifest) -> tuple[Column, ...] | None:
-        """None while no record has shown what the source holds."""
-        if not head.model:
-            if not (fields := self._sample(batch, extended=False)):
-                return None
-            try:
-                self._fit(batch, fields)
-            except (InputError, ModelError):
-                if (extended := self._sample(batch, extended=True)) == fields:
-                    raise
-                self._fit(batch, extended)
-        assert self._workers.signature is not None
-        return self._workers.signature.columns
+    def _models(self, batch: Batch, head: Manifest, with_challengers: bool) -> list[HeldModel]:
+        """The champion and then the others, each with a state. None while no record has shown what the source holds."""
+        workers, sample = self._workers, BatchSample(self, batch)
+        champion = workers.models[head.name]
+        if not head.model and not fitting.fit_new(workers, champion, sample):
+            return []
+        if not with_challengers:
+            return [champion]
+        for held in workers.challengers(head):
+            with workers.retiring(held.name):
+                self._enter(held, champion if head.model else None, sample)
+        return [champion, *(each for each in workers.challengers(head) if each.record)]
 
-    def _sample(self, batch: Batch, extended: bool) -> list[Column]:
+    def _enter(self, held: HeldModel, champion: HeldModel | None, sample: BatchSample) -> None:
+        """Gives a challenger its first state: the trained champion's, unless it has a `warm_start` of its own."""
+        if champion and held.record:
+            return
+        own_start = held.spec.settings.model.warm_start not in (None, self._settings.model.warm_start)
+        if champion and champion.record and not own_start:
+            plan = fitting.fit_again(held, champion.record, champion, sample)
+            held.share()
+            log.info("The challenger %s begins from the champion's state: %s.", held.name, plan.summary)
+        else:
+            fitting.fit_new(self._workers, held, sample)
+
+    def fields(self, batch: Batch, extended: bool) -> list[Column]:
         timeout = self._settings.cluster.stall_timeout
         deadline = time.monotonic() + 2 * timeout  # a search for failing records has its own, and says more
 
@@ -128,33 +148,32 @@ class BatchLoader:
         with cancellable(self._context, "sample the batch", give_up):
             return batch.fields(self._settings.model.labels, timeout, extended)
 
-    def _fit(self, batch: Batch, fields: list[Column]) -> None:
-        """Binds the model to the source's columns. Labels come first, or a misspelt one would pass for a feature."""
-        names = Names(field.name for field in fields)
-        require_labels(fields, self._settings.model.labels)
-        features = self._choose_features(batch, fields) if self._workers.takes_features else None
-        self._workers.initialize_model(to_fields(fields), features)
-        assert self._workers.signature is not None
-        if lacking := names.lacking(self._workers.signature.columns):
-            raise InputError(f"The source has {lacking}. {NOTHING_COMMITTED}")
-
-    def _choose_features(self, batch: Batch, fields: list[Column]) -> Features:
-        """Reads the batch once more if anything is left to infer. All rows go to one node, as they would alone."""
-        chooser, profiles = Chooser(self._settings, fields), Profiles([])
-        if chooser.needs_records:
-            read = partial(self._read, batch, tuple(surveyed_columns(fields)), Purpose.COUNT, False, to_chief=True)
+    def first_rows(self, batch: Batch, fields: Sequence[Column]) -> pa.Table | None:
+        """Reads the batch once more. All rows go to one node, as they would alone."""
+        read = partial(self._read, batch, tuple(surveyed_columns(fields)), (), Purpose.COUNT, False, to_chief=True)
+        attempt = read()
+        while batch.is_void:
+            self._revise(batch)
             attempt = read()
-            while batch.is_void:
-                self._revise(batch)
-                attempt = read()
-            attempt.finish()
-            if rows := attempt.first_rows(HEAD_ROWS, HEAD_BYTES):
-                profiles = profiles_of(fields, rows)
-        features = chooser.choose(profiles)
-        if chooser.needs_records:
-            tasks = [f"{each.column!r} {describe(each)}" for each in features.labels.values()]
-            lines = table_of_kinds({name: (features.get(name), why) for name, why in chooser.reasons.items()})
-            log.info("%s", "\n".join([f"The model predicts {' and '.join(tasks) or 'no single column'}.", *lines]))
-        for warning in leaks(features, profiles):
-            log.warning("%s", warning)
-        return features
+        attempt.finish()
+        return attempt.first_rows(HEAD_ROWS, HEAD_BYTES)
+
+
+class BatchSample:
+    """A batch as a `fitting.Sample`, which reads no more than it is asked for, and that once."""
+
+    def __init__(self, loader: BatchLoader, batch: Batch) -> None:
+        self._loader, self._batch = loader, batch
+        self._fields: dict[bool, list[Column]] = {}
+        self._profiles: dict[tuple[Column, ...], Profiles] = {}
+
+    def fields(self, extended: bool) -> list[Column]:
+        if extended not in self._fields:
+            self._fields[extended] = self._loader.fields(self._batch, extended)
+        return self._fields[extended]
+
+    def profiles(self, fields: Sequence[Column]) -> Profiles:
+        if (key := tuple(fields)) not in self._profiles:
+            rows = self._loader.first_rows(self._batch, fields)
+            self._profiles[key] = profiles_of(fields, rows) if rows else Profiles([])
+        return self._profiles[key]

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halt, Halted
 from streamfit.cluster.jobs import cancellable
-from streamfit.config.code import Code
+from streamfit.config.lineup import Lineup
 from streamfit.config.quantities import spell_duration
-from streamfit.config.settings import Settings
 from streamfit.engine import events as e
 from streamfit.engine.accounts import Outcome
-from streamfit.engine.batches import BatchTrainer
+from streamfit.engine.batches import BatchTrainer, Promotion
+from streamfit.engine.contest import Contest
 from streamfit.engine.destinations import open_publishing, require_usable_root
 from streamfit.engine.loader import BatchLoader
+from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.publisher import Publisher
 from streamfit.engine.runner import Runner
 from streamfit.engine.state import State
@@ -60,16 +61,14 @@ _SAMPLE_SECONDS = 30.0
 class Service:
     """One run of a job. `transitions.py` decides what is done and when, and this class does it."""
 
-    def __init__(
-        self, spark: SparkSession, builder: Code, settings: Settings, store: Store, status: ServiceState
-    ) -> None:
+    def __init__(self, spark: SparkSession, lineup: Lineup, store: Store, status: ServiceState) -> None:
         self._spark = spark
-        self._builder = builder
-        self._settings = settings
+        self._lineup = lineup
+        self._settings = settings = lineup.settings
         self._store = store
         self._status = status
         self._halt = Halt()
-        self.workers = Workers(spark.sparkContext, builder, settings, store, self._halt)
+        self.workers = Workers(spark.sparkContext, lineup, store, self._halt)
         self._loader = BatchLoader(spark.sparkContext, settings, self.workers, self._halt)
         state = State(settings.cluster, settings.checkpoint.every, publishes=settings.publish is not None)
         self._runner = Runner(state, self._perform, self._observe)
@@ -108,6 +107,12 @@ class Service:
     def stop(self, is_forced: bool = False) -> None:
         """Asks the run to end, and does not wait for that. A signal handler may call it."""
         self._runner.post(e.StopAsked(is_forced=is_forced))
+
+    def promote(self, name: str) -> None:
+        """Returns when the promotion has been committed or passed over. Raises Halted if the run ends first."""
+        while not self._runner.state.has_started:  # the source is not started while a caller waits
+            self._halt.sleep(_POLL_SECONDS)
+        self._submit(PendingBatch(partial(Promotion, name)))
 
     def _perform(self, effect: e.Effect) -> e.Event | None:
         try:
@@ -184,7 +189,7 @@ class Service:
         self._take_callers_context()
         require_usable_root(store.root)
         head = store.latest()
-        self.workers.require_warm_start(head)
+        self.workers.require_warm_start(reconciled(head, self._lineup))
         self._status.head = head
         if not head.sequence:
             store.require_no_lost_commits()
@@ -232,16 +237,15 @@ class Service:
         backlog = source.resume(writer.head, writer.token)
         announce_source(store, writer.epoch, source.name)
         signals.announce_address(store, writer.epoch, self._metrics_address)
-        self._batches = BatchTrainer(self._settings.model, self._loader, self.workers, writer, source.ranges)
+        contest = Contest(self.workers, self._vet if self._versions else None)
+        self._batches = BatchTrainer(self._loader, self.workers, contest, writer, source.ranges)
         if self._versions:
             score = self._ask_for_score if self._holdout else None
-            self._publisher = Publisher(
-                self._versions, writer, self._builder, self._settings, status, self._halt, score
-            )
+            self._publisher = Publisher(self._versions, writer, self._lineup, status, self._halt, score)
             self._publisher.make_up_for_rollback()
         status.last_data = time.monotonic()
         watchdog = Watchdog(self._spark.sparkContext, writer, status, self._halt, self._runner.post)
-        watchdog.start(self._inspect, self._settings.cluster.stall_timeout)
+        watchdog.start(self._inspect, self.promote, self._settings.cluster.stall_timeout)
         return e.Fenced(writer.head, tuple(backlog))
 
     def _run_source(self) -> e.SourceEnded:
@@ -295,6 +299,12 @@ class Service:
             log.warning("The last commit is not published, as the run ended before the `holdout` could be scored.")
             raise
 
+    def _vet(self, candidate: Manifest) -> str:
+        """Runs between two batches, so the nodes are free to score."""
+        assert self._publisher is not None
+        outcome = self._holdout and self._loader.score(self._holdout(candidate), candidate, in_training_mode=False)
+        return self._publisher.vet(candidate, outcome)
+
     def _score(self, effect: e.Score) -> e.Scored:
         assert self._holdout is not None
         try:
@@ -309,10 +319,17 @@ class Service:
         for batch in effect.batches:
             for warning in batch.warnings:
                 log.warning("Batch %d: %s", batch.manifest.batches, warning)
-        *earlier, last = (batch.done(effect.head) for batch in effect.batches)
-        seconds = effect.commit_seconds
-        last = replace(last, seconds=last.seconds + seconds, phases={**last.phases, "commit": seconds})
-        self._status.committed(effect.head, [*earlier, last])
+        done, seconds = [batch.done(effect.head) for batch in effect.batches if batch.has_input], effect.commit_seconds
+        done[-1:] = [
+            replace(each, seconds=each.seconds + seconds, phases={**each.phases, "commit": seconds})
+            for each in done[-1:]
+        ]
+        self._status.committed(effect.head, done)
+        for change in (change for batch in effect.batches for change in batch.changes):
+            level = logging.WARNING if change.kind == "retirement" else logging.INFO
+            log.log(level, "Commit %d, %s: %s", effect.head.sequence, change.kind, change.summary)
+        if self.source:
+            self.source.committed(effect.head)
 
     def _close(self) -> e.Closed:
         """Each step has a deadline, as any of them may be waiting for a JVM or a store that has frozen."""

@@ -86,7 +86,8 @@ class Transition:
             case e.Committed():
                 self.committed(event)
             case e.Skipped():
-                state.logged, state.furthest, state.retries = (), 0, state.retries.after_success()
+                state.logged = tuple(each for each in state.logged if each.range is not None)
+                state.furthest, state.retries = min(state.furthest, len(state.logged)), state.retries.after_success()
                 self.acknowledge()
             case e.Overflowed() if state.nodes is Nodes.READY:
                 state.overflowed += (state.logged[state.applied],)
@@ -251,7 +252,8 @@ class Transition:
     def must_commit(self) -> bool:
         state = self.state
         is_last = state.source_has_ended and state.applied == len(state.logged)
-        return self.now >= state.commit_due or is_last or bool(state.scoring) or state.logged[0].range is None
+        is_awaited = bool(state.scoring) or any(each.range is None for each in state.logged[: state.applied])
+        return self.now >= state.commit_due or is_last or is_awaited
 
     def drain(self) -> None:
         """Commits what has been trained. Nothing new is begun, and nothing is tried again."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from streamfit.cluster.halt import Halt
+from streamfit.cluster.halt import Halt, Halted
 from streamfit.config.quantities import spell_duration
 from streamfit.engine.events import Event, StopAsked
 from streamfit.engine.takeover import answer_pings
@@ -45,11 +45,12 @@ class Watchdog:
         self._post = post
         self._silence = 0.0
 
-    def start(self, inspect: Callable[[], Event], stall_timeout: float) -> None:
+    def start(self, inspect: Callable[[], Event], promote: Callable[[str], None], stall_timeout: float) -> None:
         self._status.inspected = time.monotonic()
         self._repeat("inspect", _TICK_SECONDS, lambda: self._ask_spark() or inspect())
         self._repeat("silence", _TICK_SECONDS, lambda: self._count_silence(stall_timeout))
         self._repeat("signals", _SIGNAL_SECONDS, self._read_signals)
+        self._repeat("promotions", _SIGNAL_SECONDS, lambda: self._take_promotions(promote))
 
     def _repeat(self, name: str, seconds: float, check: Callable[[], Event | None]) -> None:
         def run() -> None:
@@ -77,6 +78,11 @@ class Watchdog:
             return None
         error = ClusterError(f"Spark's JVM has not answered for {spell_duration(limit)} (`stall_timeout`).")
         return StopAsked(error, is_forced=True)
+
+    def _take_promotions(self, promote: Callable[[str], None]) -> None:
+        with suppress(OSError, Halted):
+            for name in signals.take_promotion_requests(self._writer.store, self._writer.epoch):
+                promote(name)
 
     def _read_signals(self) -> Event | None:
         writer = self._writer

@@ -48,6 +48,10 @@ class Effects(Ids):
         del self.arguments["output_dim"], self.arguments["embeddings_initializer"]
         self.arguments["embedding_dim"] = embedding_dim
         self.__dict__["sizes"], self._values, self._embedding_dim = sizes, values, embedding_dim
+        self.first_vector_column = PARTS * values
+        predicted = [name for label in features.labels.values() for name in label.value_names]
+        columns = [f"{part} {name}" for part in range(PARTS) for name in predicted]
+        self.__dict__["column_names"] = [*columns, *map(str, range(embedding_dim)), *["squares"] * bool(embedding_dim)]
         for table in self.tables:
             set_row_rule(table.table.embeddings, partial(_stepped, values, self.count))
 

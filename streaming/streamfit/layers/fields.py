@@ -29,12 +29,14 @@ Inputs = Mapping[str, Tensor]
 class Field:
     """One id for each row, or a list of them, that a table embeds. Changing how they are made breaks checkpoints."""
 
+    name: str
     keys: Callable[[Inputs], Tensor]
     """Gives int64s, shaped (rows, width)."""
     width: int = 1
     is_list: bool = False
     owner: str | None = None
     """The feature whose own table holds them, if it is not the common one."""
+    is_shared: bool = False
 
 
 def fields_of(features: Features, bins: bool, pairs: bool) -> list[Field]:
@@ -44,22 +46,28 @@ def fields_of(features: Features, bins: bool, pairs: bool) -> list[Field]:
     for name, feature in features.items():
         root = feature.share or name
         owner, length = root if features[root].table_settings else None, feature.max_length or DEFAULT_LENGTH
+        own = partial(Field, owner=owner, is_shared=root != name)
         if feature.kind in ("id", "text"):
-            singles.append(Field(partial(_value, name, _salt(root if feature.kind == "id" else name)), owner=owner))
+            pool = root if feature.kind == "id" else name
+            singles.append(own(f"{name} as {pool}", partial(_value, name, _salt(pool))))
         elif feature.kind == "number_or_id" and (name in numbers or owner):
-            singles.append(Field(partial(_number, name, tf.identity, _salt(name)), owner=owner))
+            singles.append(own(f"{name} number", partial(_number, name, tf.identity, _salt(name))))
         if not owner and (feature.kind == "id" or (feature.kind == "number_or_id" and name in numbers)):
             paired.append(singles[-1])
         if feature.kind == "ids":
-            lists.append(Field(partial(_last_ids, name, length, _salt(root)), length, True, owner))
+            lists.append(own(f"{name} list as {root}", partial(_last_ids, name, length, _salt(root)), length, True))
         elif feature.kind == "text":
-            lists.append(Field(partial(_first_words, name, length, _salt(root, "word")), length, True, owner))
+            words = partial(_first_words, name, length, _salt(root, "word"))
+            lists.append(own(f"{name} words as {root}", words, length, True))
         elif feature.kind == "time":
-            singles += [Field(partial(_number, name, part, _salt(name, key))) for key, part in _TIME_PARTS.items()]
+            parts = _TIME_PARTS.items()
+            singles += [Field(f"{name} {key}", partial(_number, name, part, _salt(name, key))) for key, part in parts]
         elif bins and name in numbers:
-            singles.append(Field(partial(_number, name, _bin, _salt(name, "bin"))))
+            singles.append(Field(f"{name} bin", partial(_number, name, _bin, _salt(name, "bin"))))
     if pairs and len(paired) <= MOST_PAIRED:
-        singles += [Field(partial(_pair, *each)) for each in itertools.combinations(paired, 2)]
+        singles += [
+            Field(f"{a.name} with {b.name}", partial(_pair, a, b)) for a, b in itertools.combinations(paired, 2)
+        ]
     return [*singles, *lists]
 
 

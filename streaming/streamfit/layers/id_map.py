@@ -118,6 +118,26 @@ class IdMap:
         for region in (self.admitted, self.waiting):
             region.survey(self._seen)
 
+    def adopt(self, entries: np.ndarray, counters: np.ndarray, capacity: int) -> np.ndarray:
+        """Takes the state of a map of that capacity, and returns each row's place in it, or -1.
+
+        If there is not room for all, the ids that an eviction would spare stay.
+        """
+        earlier = np.full(len(self.entries), -1)
+        earlier[:FIRST_ROW], self.counters[:] = range(FIRST_ROW), counters
+        spans = (FIRST_ROW, FIRST_ROW + capacity), (FIRST_ROW + capacity, len(entries))
+        for region, (start, end) in zip((self.admitted, self.waiting), spans, strict=True):
+            places = np.arange(start, end)
+            if len(places) > region.size:
+                used = places[entries[places, _SEEN] > 0]
+                worth = entries[used, _COUNT] / (counters[_CLOCK] + 1 - entries[used, _SEEN])
+                places = np.sort(used[np.argsort(-worth, kind="stable")[: region.size]])
+                self.counters[_EVICTED] += (len(used) - len(places)) * (region is self.admitted)
+            earlier[region.start : region.start + len(places)] = places
+        self.entries[earlier >= 0] = entries[earlier[earlier >= 0]]
+        self.reindex()
+        return earlier[: self.waiting.start]
+
     def totals(self) -> dict[str, int]:
         counts = {"admissions": _ADMITTED, "evictions": _EVICTED, "expirations": _EXPIRED}
         totals = {name: int(self.counters[place]) for name, place in counts.items()}

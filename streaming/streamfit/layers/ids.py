@@ -70,6 +70,18 @@ class Ids(Configured):
             table.built = True
             self.tables.append(table)
 
+    @property
+    def field_names(self) -> list[str]:
+        """In the order of the output. A migration goes by them."""
+        return [f"{each.name} in {table.title}" for table in self.tables for each in table.fields] or [""]
+
+    def table_of(self, field: int) -> IdEmbedding | None:
+        return next(iter([table for table in self.tables for _ in table.fields][field:]), None)
+
+    def is_shared(self, field: int) -> bool:
+        """Whether that field's ids are also another's."""
+        return any([each.is_shared for table in self.tables for each in table.fields][field : field + 1])
+
     def call(self, inputs: Inputs, training: bool | None = None) -> Tensor:
         return self.pooled(inputs, training)[0]
 

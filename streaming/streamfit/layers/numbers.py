@@ -39,6 +39,16 @@ class Numbers(Configured):
         self.width = max(len(names) + self._detailed * (1 + len(bends)), 1)
         self.scaler = Scaler(names, start, limit=20, far=20, start_rows=2000, name="scaler") if names else None
         self.supports_masking = True
+        self.__dict__["scaled_names"] = [f"{name}[{place - names.index(name)}]" for place, name in enumerate(names)]
+
+    @property
+    def value_names(self) -> list[str]:
+        """What each place of the output stands for, which lets a migration move the weights that read it."""
+        kinds = ["missing", *(f"bend {each}" for each in self._bends)]
+        return [
+            *self.scaled_names,
+            *(f"{name} {kind}" for kind in kinds for name in self._singles[: self._detailed]),
+        ] or [""]
 
     def call(self, inputs: Mapping[str, Tensor], training: bool | None = None) -> Tensor:
         if self.scaler is None:

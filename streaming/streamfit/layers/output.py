@@ -28,6 +28,7 @@ class Output(Pooled):
         arguments = {"features": Features({}, {label: features.labels[label]}), "label": label, "start": start}
         super().__init__(arguments, **{"name": layer_name("predict", label)} | keywords)
         self.label_name, self.task, self.size = label, features.labels[label].task, features.labels[label].size
+        self.__dict__["label"] = features.labels[label]
         self.scaler = None
         if self.task == "regression":  # a mean that moved fast would answer the same errors as the model does
             self.scaler = Scaler(

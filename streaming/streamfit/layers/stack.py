@@ -15,6 +15,8 @@ from streamfit.protocol.features import Features
 
 LEARNERS = ((1e6, 0.0), (1e5, 2.0), (3e3, 7.0), (300.0, 20.0), (1.0, 700.0))
 """For each, the rows over which it remembers curvature, and the damping of its steps."""
+Names = list[list[tuple[str, str]]]
+
 _JUDGED_ROWS = 2500
 _SHARPNESS = 0.02
 """A learner's share falls by this much, on a logarithmic scale, for each unit of recent loss."""
@@ -68,6 +70,12 @@ class Stack(Output):
         self.rows = state("rows", ())
         self.noise = state("noise", (2,), np.ones(2))
         """A number's recent squared errors, and the weight of their rows."""
+
+    def term_names(self, key: str, numbers: Names, fields: Names, opinion: Names) -> Names:
+        """Each term's names for a migration, from those of the inputs' places. The order is that of `build`."""
+        parts = [*["evidence"] * self._has_evidence, "slow", "fast"]
+        of_fields = [[(source, f"{part} {value}") for source, value in each] for part in parts for each in fields]
+        return [[(key, "bias")], *numbers, *of_fields, *opinion]
 
     def call(  # type: ignore[override]
         self, numbers: Tensor, effects: Tensor, opinion: Tensor = None, training: bool | None = None

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.losses import LossFunctionWrapper
 from keras.src.random.seed_generator import global_seed_generator
 from keras.src.saving.saving_lib import load_weights_only, save_weights_only
+from keras.src.utils.naming import to_snake_case
 
 from streamfit.learning import Tensor
 
@@ -64,6 +66,12 @@ _note_given_names()  # on import, as the user's module may make layers before it
 
 def is_named(layer: keras.Layer) -> bool:
     return vars(layer).get("streamfit_is_named", False)
+
+
+def forget_automatic_name(layer: keras.Layer) -> None:
+    """For a layer from a file, in which all have names: one such as `dense_3` counts as Keras's own choice."""
+    if re.fullmatch(rf"{re.escape(to_snake_case(type(layer).__name__))}(_\d+)?", layer.name):
+        vars(layer)["streamfit_is_named"] = False
 
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
@@ -254,6 +262,15 @@ def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
 def global_seed_state() -> keras.Variable:
     """The state of the generator that random operations use if they are given no seed."""
     return global_seed_generator().state
+
+
+def session() -> object:
+    """Keras's global state, such as its random generator and its dtype policy. `clear_session` starts another."""
+    return global_state.GLOBAL_STATE_TRACKER
+
+
+def resume_session(earlier: object) -> None:
+    global_state.GLOBAL_STATE_TRACKER = earlier
 
 
 def save_weights(model: keras.Model, file: Path) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,6 +19,7 @@ from streamfit.learning.guard import SavedValues
 from streamfit.learning.id_columns import IdColumns
 from streamfit.learning.id_tables import IdTables
 from streamfit.learning.loop import Loop
+from streamfit.learning.migration import axes
 from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.naming import inner_optimizer
 from streamfit.learning.objective import is_summed
@@ -27,6 +29,7 @@ from streamfit.learning.tables import find_tables
 from streamfit.learning.trial import choose_timed, choose_untimed
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.features import Features
+from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.schema import Fields, Signature
 from streamfit.protocol.training import BaselineLoss, LoopChoice, StepLoss, TrainingReport
 from streamfit.store.deltas import MOST_SHARE, delta_name
@@ -61,6 +64,7 @@ class Learner:
         self.record = self._state.record
         self._has_saved_keys = True
         """Whether the last state that was loaded or frozen has this model's keys, as the base of a delta must."""
+        self._saved_axes = np.empty(0)
         self._before_scoring = SavedValues(())
         rate = keras_compat.rate_variable(inner_optimizer(model.optimizer))
         self._built_rate = None if rate is None else np.asarray(rate.numpy())
@@ -76,21 +80,45 @@ class Learner:
 
     def freeze(self, delta: int | None = None) -> dict[str, dict[str, np.ndarray]]:
         """Returns the state to commit, by part. With a number it is that delta, unless that would save little."""
-        unsaved = self._unsaved() if delta and self._has_saved_keys else []
+        stored_axes = self._state.stored_axes
+        is_on_base = self._has_saved_keys and np.array_equal(self._saved_axes, stored_axes)
+        unsaved = self._unsaved() if delta and is_on_base else []
         changed = sum(len(rows) * (1 + each.shape[1]) for each, rows in unsaved)
         if changed >= MOST_SHARE * sum(math.prod(each.shape) for each, _ in unsaved):
             unsaved = []
-        parts = self._state.freeze({id(each): rows for each, rows in unsaved})
-        parts["training"] |= self._scores.save()
-        if self._built_rate is not None:
-            parts["training"]["built_learning_rate"] = self._built_rate
+        parts = self._parts({id(each): rows for each, rows in unsaved})
+        parts["training"] |= axes.as_delta(stored_axes) if unsaved else {}
         self._mark_saved(has_saved_keys=True)
+        self._saved_axes = stored_axes
         return {delta_name(kind, delta): arrays for kind, arrays in parts.items()} if delta and unsaved else parts
 
     def load(self, saved: ModelRecord, arrays: Arrays) -> None:
         """Replaces all state, or raises ConfigError if the saved model is another."""
         self._before_scoring = SavedValues(())
         self._mark_saved(self._state.load(saved, arrays))
+        self._saved_axes = arrays.get(axes.KEY, np.empty(0))
+        self._take_up(saved, arrays)
+
+    def state(self) -> Arrays:
+        """All of it, as `load` and `migrate` take it. Unlike `freeze`, it has no bearing on the next delta."""
+        return {key: array for part in self._parts({}).values() for key, array in part.items()}
+
+    def migrate(self, saved: ModelRecord, arrays: Arrays) -> MigrationPlan:
+        """Takes what matches of another model's state. This one must not have trained."""
+        plan = self._state.migrate(saved, arrays)
+        self._mark_saved(has_saved_keys=False)
+        self._take_up(saved, arrays)
+        return plan
+
+    def _parts(self, rows: Mapping[int, Any]) -> dict[str, dict[str, np.ndarray]]:
+        parts = self._state.freeze(rows)
+        parts["training"] |= self._scores.save() | {axes.KEY: self._state.stored_axes}
+        if self._built_rate is not None:
+            parts["training"]["built_learning_rate"] = self._built_rate
+        return parts
+
+    def _take_up(self, saved: ModelRecord, arrays: Arrays) -> None:
+        """Goes on from a state that the variables have just been given."""
         self._scores.load(arrays, by_position=not saved.layout)
         self._loop.anchor()
         # Whoever edits the rate in the builder means it to count.

@@ -41,7 +41,7 @@ def check_arguments(builder: Callable[..., Any], settings: Settings) -> None:
     """Refuses options that the builder does not take, and features or a task that it would not be given."""
     signature, name = inspect.signature(builder), getattr(builder, "__name__", "the builder")
     options, is_given = settings.model.options, takes_features(builder, settings)
-    if not is_given and (settings.features or settings.model.task):
+    if not (is_given or settings.is_inherited) and (settings.features or settings.model.task):
         key = "[features]" if settings.features else "`task`"
         raise ConfigError(
             f"`{name}` has no parameter `features`, so {key} would have no effect. Add one, or drop that."

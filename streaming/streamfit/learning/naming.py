@@ -34,7 +34,8 @@ class Layout:
         self.variables: dict[str, keras.Variable] = {}
         self.arrays: dict[str, np.ndarray] = {}
         """The state of id maps, which no variable holds."""
-        self._keys: dict[int, str] = {}
+        self.keys: dict[int, str] = {}
+        """By the id of each layer and variable."""
         self._taken: Counter[str] = Counter()
         self._roles: dict[int, Role] = {id(each): "seed" for each in seed_states(model)}
         self._roles |= {id(each): "weight" for each in model.weights}
@@ -60,7 +61,7 @@ class Layout:
             self.entries.append(Entry(key=step, role="vocabulary", holds=vocabulary_hash(layer), name="vocabulary"))
         wiring = Wiring(layer, columns)
         children = [(each, self._identify(each, wiring, locations)) for each in inner if self._is_new_state(each)]
-        self._keys |= {id(each): self._key(key, step) for each, (step, _) in children}
+        self.keys |= {id(each): self._key(key, step) for each, (step, _) in children}
         for each, (_, traits) in children:
             places = wiring.feeds[id(each)]
             if not (places or traits["name"]) and locations.get(id(each), ("", 0))[1] is not None:
@@ -68,8 +69,8 @@ class Layout:
                 reaching = [self._columns_reaching().get(id(weight), ()) for weight in each.weights]
                 places = [frozenset().union(*reaching)] if any(reaching) else []
             traits |= {"feeds": self._feeds(places), "config": wiring.config(each)}
-            self.entries.append(Entry(key=self._keys[id(each)], role="layer", holds=type(each).__name__, **traits))
-            self._add_contents(each, self._keys[id(each)])
+            self.entries.append(Entry(key=self.keys[id(each)], role="layer", holds=type(each).__name__, **traits))
+            self._add_contents(each, self.keys[id(each)])
         for number, places in enumerate(wiring.outputs, 1):
             name = f"output {number}"
             self.entries.append(
@@ -78,7 +79,7 @@ class Layout:
 
     def _is_new_state(self, layer: keras.Layer) -> bool:
         has_state = layer.variables or any(map(has_vocabulary, keras_compat.all_layers(layer)))
-        return bool(has_state) and id(layer) not in self._keys
+        return bool(has_state) and id(layer) not in self.keys
 
     def _identify(
         self, layer: keras.Layer, wiring: Wiring, locations: Mapping[int, Location]
@@ -93,7 +94,7 @@ class Layout:
 
     def _feeds(self, places: Places) -> tuple[tuple[str, ...], ...]:
         return tuple(
-            tuple(sorted(input_key(each) if isinstance(each, str) else self._keys[each] for each in place))
+            tuple(sorted(input_key(each) if isinstance(each, str) else self.keys[each] for each in place))
             for place in places
         )
 
@@ -105,8 +106,8 @@ class Layout:
         }
         for variable in optimizer.variables:
             weight, name = slots.get(id(variable), (None, variable.name))
-            if id(weight) in self._keys:
-                self._add_variable(variable, "optimizer", self._keys[id(weight)], escaped(name), attribute=name)
+            if id(weight) in self.keys:
+                self._add_variable(variable, "optimizer", self.keys[id(weight)], escaped(name), attribute=name)
             elif len(variable.shape):  # it may belong to any weight, so its place in the list is no guide
                 self._add_variable(variable, "optimizer", OPTIMIZER, "slot", automatic_name=name)
             else:
@@ -114,8 +115,8 @@ class Layout:
                 self._add_variable(variable, "optimizer", OPTIMIZER, escaped(name), attribute=name)
 
     def _add_variable(self, variable: keras.Variable, role: Role, parent: str, step: str, **traits: Any) -> None:
-        if id(variable) not in self._keys:
-            key = self._keys[id(variable)] = self._key(parent, step)
+        if id(variable) not in self.keys:
+            key = self.keys[id(variable)] = self._key(parent, step)
             self.variables[key] = variable
             self.entries.append(Entry(key=key, role=role, holds=type_and_shape(variable), **traits))
 

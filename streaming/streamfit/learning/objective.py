@@ -80,6 +80,16 @@ def is_summed(model: keras.Model) -> bool:
     return _reductions(model) == {"sum"}
 
 
+def objective_name(model: keras.Model, batch_size: int) -> str:
+    """Is the same for two models whose losses measure the same, as far as their names and weights tell."""
+    terms = [
+        (getattr(getattr(each.loss, "fn", None), "__name__", type(each.loss).__name__), each.loss_weights or 1.0)
+        for each in keras_compat.loss_terms(model)
+    ]
+    own = type(model).__name__ if has_own_loss(model) or has_own_step(model) else None
+    return repr((sorted(terms), own, is_summed(model) and batch_size))
+
+
 def _reductions(model: keras.Model) -> set[str]:
     return {_KINDS.get(each.loss.reduction, "mean") for each in keras_compat.loss_terms(model)}
 

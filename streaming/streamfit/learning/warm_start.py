@@ -1,6 +1,6 @@
 """Gives the builder's model the weights of a `.keras` file.
 
-The file's own model is never rebuilt, so none of its code runs and its custom classes need not be registered.
+If they fit, the file's own model is never rebuilt, so its custom classes and its `Lambda` layers are no obstacle.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import tempfile
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,43 @@ import keras
 
 from streamfit.layers.base import Configured
 from streamfit.learning import keras_compat
+from streamfit.learning.migration.keras_files import state_in
+from streamfit.learning.state import Arrays
 from streamfit.learning.wiring import Wiring
 from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.migration import MigrationPlan
+from streamfit.protocol.schema import Signature
 from streamfit.store.fingerprint import indented
+from streamfit.store.manifest import ModelRecord
 from streamfit_connectors.records.names import listing
 
 _LOOKUPS = ("StringLookup", "IntegerLookup", "TextVectorization")
 _BUCKET_KEYS = {"Hashing": ("num_bins", "salt", "mask_value"), "Discretization": ("bin_boundaries",)}
+
+
+class MisfitError(ConfigError):
+    """The file is whole, and its weights are not those of the builder's model."""
+
+
+def warm_start(
+    model: keras.Model, signature: Signature, given: Path, migrate: Callable[[ModelRecord, Arrays], MigrationPlan]
+) -> MigrationPlan | None:
+    """Loads the file's weights, or else migrates what matches of them and returns that plan."""
+    try:
+        load_weights(model, given)
+    except MisfitError as misfit:
+        try:
+            saved = state_in(given, model, signature)
+        except Exception as error:
+            reason = str(error).strip().splitlines()[-1][:300]
+            raise ConfigError(
+                f"{misfit}\nTo take what matches, Keras must rebuild its model, and cannot: {reason}"
+            ) from None
+        plan = migrate(*saved)
+        if all(each.fate in ("new", "dropped") for each in plan.tensors):
+            raise ConfigError(f"{misfit}\nNothing of it matches.") from None
+        return plan
+    return None
 
 
 def load_weights(model: keras.Model, given: Path) -> None:
@@ -41,7 +71,7 @@ def load_weights(model: keras.Model, given: Path) -> None:
         keras_compat.save_weights(model, built)
         # Keras alone would pass over layers that only the file has.
         if lines := [*_other_shapes(shapes, _shapes(built)), *mappings, *moved]:
-            raise ConfigError(f"The `warm_start` file does not fit the builder's model:{indented(lines)}")
+            raise MisfitError(f"The `warm_start` file does not fit the builder's model:{indented(lines)}")
         keras_compat.load_weights(model, given)
 
 

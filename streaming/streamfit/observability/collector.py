@@ -13,9 +13,10 @@ from prometheus_client.registry import Collector
 
 from streamfit.observability.lag import Lag
 from streamfit.observability.state import BatchDone, Phase, ServiceState
-from streamfit.store.manifest import Rows
+from streamfit.store.manifest import CAUSE
 from streamfit_connectors.records.contract import Cause
 
+_ROLES = ("champion", "challenger", "retired")
 _BUCKETS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 
 
@@ -43,6 +44,8 @@ class StateCollector(Collector):
         families = (
             *self._feed(),
             *self._model(),
+            *self._contest(),
+            *self._changes(),
             *self._id_tables(),
             *self._quality(),
             *self._service(),
@@ -71,20 +74,18 @@ class StateCollector(Collector):
         head = self._state.head
         if not self._head_is_read():
             return
-        # Counters may only rise, so rows and steps stay where they were counted before any rollback.
-        undone = head.rolled_back
-        rows = head.rows + Rows(trained=undone.rows, skipped=-undone.rows)
-        yield _counter(
-            "rows", "Rows by what became of them when their batch was committed.", rows.model_dump(), "outcome"
-        )
+        undone, counters = head.rolled_back, head.counters()
+        rows = {outcome: counters[outcome] for outcome, _ in head.rows}
+        yield _counter("rows", "Rows by what became of them when their batch was committed.", rows, "outcome")
         yield _gauge(
             "rolled_back_rows", "Trained rows that rollbacks have taken out of the model.", max(undone.rows, 0)
         )
-        causes = dict.fromkeys(map(str, Cause), 0) | head.causes  # or a cause's first rejects would be no increase
+        # All are there from the start, or a cause's first rejects would be no increase.
+        causes = {cause: counters[CAUSE + cause] for cause in (*map(str, Cause), *head.causes)}
         yield _counter("rejects", "Rejected records and files.", causes, "cause")
-        yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", head.lost_offsets)
-        yield _counter("batches", "Committed micro-batches.", head.batches)
-        yield _counter("steps", "Committed optimizer steps.", head.steps + undone.steps)
+        yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", counters["lost_offsets"])
+        yield _counter("batches", "Committed micro-batches.", counters["batches"])
+        yield _counter("steps", "Committed optimizer steps.", counters["steps"])
         age = max(time.time() - head.time, 0) if head.sequence else None
         yield _gauge("seconds_since_last_commit", "The age of the committed model.", age)
         yield _gauge("loss", "The last micro-batch's loss, before it was learned.", head.scores.get("loss"))
@@ -97,6 +98,33 @@ class StateCollector(Collector):
         )
         yield _gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
         yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+
+    def _contest(self) -> Iterator[Metric]:
+        head = self._state.head
+        standings = {name: each.standing() for name, each in head.accounts.items() if each.model or head.challengers}
+        roles = {(name, role): each["role"] == role for name, each in standings.items() for role in _ROLES}
+        yield _gauge("model_role", "1 for each model's role.", roles, "model", "role")
+        learning = {name: each for name, each in standings.items() if each["role"] != "retired"}
+        scores = {(name, key): value for name, each in learning.items() for key, value in each["recent_scores"].items()}
+        yield _gauge("models_metric_recent", "Each model's loss and metrics over recent rows.", scores, "model", "name")
+        for key, name, meaning in (
+            ("difference", "challenger_loss_difference", "A challenger's loss less the champion's, on the same rows."),
+            ("bound", "challenger_loss_bound", "How far that may be from the true difference."),
+        ):
+            yield _gauge(name, meaning, {model: each.get(key) for model, each in learning.items()}, "model")
+
+    def _changes(self) -> Iterator[Metric]:
+        state, head = self._state, self._state.head
+        times = {each.kind: each.time for each in head.changes}
+        yield _gauge(
+            "last_change_timestamp_seconds", "When the latest change of each kind was committed.", times, "kind"
+        )
+        if head.catch_up:
+            kind, done = head.catch_up
+            yield _gauge("catch_up_ratio", "The share of a backfill or a replay that is done.", {kind: done}, "kind")
+            yield _gauge(
+                "catch_up_seconds_left", "Until it ends, at this run's pace.", {kind: state.seconds_left}, "kind"
+            )
 
     def _id_tables(self) -> Iterator[Metric]:
         def each(key: str) -> dict[str, int]:
@@ -115,8 +143,12 @@ class StateCollector(Collector):
             at_alarm = head.drift.rows_at_alarm
             drifting = at_alarm is not None and head.rows.read - at_alarm < state.score_window
             yield _gauge("drift", "1 from a drift alarm until `score_window` more rows are read.", drifting)
-            yield _counter("drift_alarms", "Times that the loss was found to have risen.", head.drift.alarms)
-            yield _counter("held_batches", "Micro-batches that the spike guard held back.", head.held_batches)
+            yield _counter(
+                "drift_alarms", "Times that the loss was found to have risen.", head.counters()["drift_alarms"]
+            )
+            yield _counter(
+                "held_batches", "Micro-batches that the spike guard held back.", head.counters()["held_batches"]
+            )
         if watch := head.baseline:
             yield _gauge("baseline_loss", "The recent loss of predicting the label's running mean.", watch.loss)
             yield _gauge("worse_than_baseline", "1 while the model has long been far worse.", watch.is_far_worse)

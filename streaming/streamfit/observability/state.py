@@ -65,6 +65,16 @@ class ServiceState:
     live_workers: Callable[[], int] = lambda: 0
     workers: int = 0
     observers: list[Callable[[BatchDone], None]] = field(default_factory=list)
+    _catch_up_mark: tuple[str, float, float] | None = None
+    """The same as `Manifest.catch_up` and the time, at this run's first commit of it. That leaves out the start."""
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of a backfill or a replay, at this run's pace so far."""
+        head, mark = self.head, self._catch_up_mark
+        if not (head.catch_up and mark) or (done := head.catch_up[1]) <= mark[1]:
+            return None
+        return (1 - done) * (head.time - mark[2]) / (done - mark[1])
 
     @property
     def reported_phase(self) -> Phase:
@@ -73,7 +83,9 @@ class ServiceState:
         return "recovering" if is_short else self.phase
 
     def committed(self, head: Manifest, batches: Sequence[BatchDone]) -> None:
-        self.head, self.last_batch = head, batches[-1]
+        self.head, self.last_batch = head, batches[-1] if batches else self.last_batch
+        if not head.catch_up or not self._catch_up_mark or self._catch_up_mark[0] != head.catch_up[0]:
+            self._catch_up_mark = head.catch_up and (*head.catch_up, head.time)
         if head.batch_rows.read:
             self.last_data = time.monotonic()
         for done, observer in product(batches, self.observers):

@@ -61,6 +61,7 @@ class StatusPage:
         status = self._facts | state.head.status()
         status |= {"now": time.time(), "state": state.reported_phase, "live_workers": state.live_workers()}
         status |= {"lag": state.lag and state.lag.seconds, "version": (state.published or {}).get("version")}
+        status["seconds_left"] = state.seconds_left
         status |= {"samples": list(self._samples), "commits": list(self._commits), "rejects": self._rejects}
         return Reply(json.dumps(status).encode(), "application/json")
 
@@ -87,7 +88,11 @@ class StatusPage:
                 "lag": state.lag and state.lag.seconds,
                 "rate": (seen - rows) / (now - since),
             }
-            self._samples.append(sample | {"scores": state.head.recent_scores})
+            head = state.head
+            others = {
+                name: each.recent_scores for name, each in head.accounts.items() if each.model and head.challengers
+            }
+            self._samples.append(sample | {"scores": head.recent_scores, "models": others})
             rows, since = seen, now
 
 

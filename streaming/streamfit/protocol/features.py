@@ -73,6 +73,12 @@ class Label(BaseModel):
     classes: tuple[str, ...] = ()
     """Their names, unless the column holds their numbers."""
 
+    @property
+    def value_names(self) -> list[str]:
+        """What each value of a prediction stands for."""
+        values = self.classes[-self.size :] or map(str, range(self.size))
+        return [f"{self.column} {self.task} {each}" for each in values]
+
 
 class Features(Mapping[str, Feature]):
     """What a builder with a `features` parameter is given: each feature by its column's name, and `labels`.

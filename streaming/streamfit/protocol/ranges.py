@@ -20,6 +20,18 @@ class InputFile(BaseModel):
     size: int | None
     """None if the file had gone, or was listed by an earlier release."""
     modified_ms: int
+    is_spared: bool = False
+    """In a line that stands for many batches: whether `clean` must leave the file alone."""
+
+
+class BackfillProgress(BaseModel):
+    """What is left of the history after one of its batches."""
+
+    model_config = ConfigDict(frozen=True)
+
+    files_left: int
+    bytes_left: int
+    bytes_done: int
 
 
 class Position(BaseModel):
@@ -42,6 +54,13 @@ class Position(BaseModel):
     deferred: tuple[str, ...] = ()
     """Files that Spark has listed and their table has not committed. Each is trained once it has."""
 
+    backfill: BackfillProgress | None = None
+    """Set if `source` is the history's directory. `end` is then where the live source is to begin, if that is fixed."""
+
+    @property
+    def is_in_backfill(self) -> bool:
+        return bool(self.backfill and self.backfill.files_left)
+
     @property
     def next_batch(self) -> int:
         return 0 if self.batch is None else self.batch + 1
@@ -52,7 +71,7 @@ class Position(BaseModel):
             return "a new stream"
         number = f"batch time {self.batch} ms" if self.stream_id == DSTREAM else f"batch {self.batch}"
         parts = [] if self.stream_id == RANGE_LOG else [number]
-        if isinstance(self.end, dict):
+        if isinstance(self.end, dict) and not self.backfill:
             for topic, ends in self.end["offsets"].items():
                 starts = self.start["offsets"].get(topic, {})
                 parts += (f"{topic}/{each} {starts.get(each, 0)}..{end}" for each, end in ends.items())

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from streamfit.protocol.messages import Command, Download, Request, Timeout, Upload
+from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.splits import Key, SplitReport
+
+BASE = "model"
+"""The name of the model of `[model]`. A challenger has that of its section."""
 
 
 class FindFreePort(Command[int], deadline=Timeout.START):
     """Has the node open a port at which to meet the others."""
+
+    model: str = BASE
 
 
 class WriteFile(Upload, deadline=Timeout.STALL):
@@ -19,16 +25,26 @@ class WriteFile(Upload, deadline=Timeout.STALL):
 
     name: str
     appends: bool
+    model: str = BASE
 
 
 class DeleteFiles(Request[None], deadline=Timeout.STALL):
     """Deletes all that `WriteFile` has written."""
 
+    model: str = BASE
 
-class WarmStart(Command[None], deadline=Timeout.STALL):
-    """Loads the weights of a Keras file that the node was sent."""
+
+class WarmStart(Command[MigrationPlan | None], deadline=Timeout.STALL):
+    """Loads the weights of a Keras file that the node was sent. The reply says what fitted, unless all did."""
 
     file: str
+    model: str = BASE
+
+
+class Retire(Command[None], deadline=Timeout.STALL):
+    """Frees a challenger that has stopped learning."""
+
+    model: str
 
 
 class TakeSnapshot(Command[dict[str, int]], deadline=Timeout.STALL):
@@ -36,6 +52,7 @@ class TakeSnapshot(Command[dict[str, int]], deadline=Timeout.STALL):
 
     snapshot_id: str
     delta: int | None = None
+    model: str = BASE
 
 
 class ReadSnapshot(Download, deadline=Timeout.STALL):
@@ -45,18 +62,23 @@ class ReadSnapshot(Download, deadline=Timeout.STALL):
     part: str
     start: int
     size: int
+    model: str = BASE
 
 
 class ReleaseSnapshot(Request[None], deadline=10):
     """Frees a snapshot's memory."""
 
     snapshot_id: str
+    model: str = BASE
 
 
 class OpenAttempt(Command[None], deadline=Timeout.STALL):
     """Empties the row buffer for a new attempt at a micro-batch. Rows of any other attempt are then refused."""
 
     attempt_id: str
+    memory: int = 1 << 29
+    places: Mapping[str, Sequence[int]] | None = None
+    """For each model that reads only some of the columns, where its own are."""
 
 
 class PutRows(Request[None], deadline=Timeout.STALL):
@@ -112,12 +134,14 @@ class Begin(Command[None], deadline=Timeout.STALL):
 
     xla: bool
     check_every_step: bool
+    model: str = BASE
 
 
 class BeginScoring(Command[None], deadline=Timeout.STALL):
     """Like `Begin`, but `Train` will only score the rows."""
 
     in_training_mode: bool
+    model: str = BASE
 
 
 @dataclass(frozen=True)
@@ -147,6 +171,7 @@ class ChooseLoop(Command[LoopChoice], deadline=Timeout.STALL):
 
     timed: bool | None
     """The outcome of an earlier trial, which stands in for a new one."""
+    model: str = BASE
 
 
 class StepLoss(NamedTuple):
@@ -188,3 +213,5 @@ class Train(Command[TrainingReport | None], deadline=Timeout.STALL):
 
     splits: Sequence[SplitAssignment]
     final: bool
+    model: str = BASE
+    is_challenger: bool = False

@@ -15,6 +15,7 @@ from typing import Any
 
 from streamfit.cluster.halt import Halt
 from streamfit.config.code import Code
+from streamfit.config.lineup import Lineup
 from streamfit.config.quantities import spell_duration
 from streamfit.config.settings import Settings
 from streamfit.protocol.disks import DRIVER_SCRATCH
@@ -25,12 +26,14 @@ from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.contract import Folder
 
 
-def export_model(store: Store, builder: Code, settings: Settings, folder: Folder, name: str) -> int:
-    """Exports the head to `name`, whose readers never see half a model. Returns the commit's number."""
+def export_model(store: Store, lineup: Lineup, folder: Folder, name: str, challenger: str | None = None) -> int:
+    """Exports the champion or that challenger, and returns the commit's number. No reader sees half a model."""
 
     def export(head: Manifest) -> None:
         if not head.model:
             raise ConfigError(f"Nothing has been trained under {store.root.uri} yet, so there is no model to export.")
+        head = head.with_champion(challenger or head.name)
+        builder, settings = (spec := lineup.spec(head.name)).builder, spec.settings
         as_keras = name.endswith(".keras")
         if not as_keras and folder.info(name) is not None and _holds_anything(folder, name):
             raise ConfigError(

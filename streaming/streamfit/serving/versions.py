@@ -25,6 +25,8 @@ def card_of(head: Manifest) -> dict[str, Any]:
     return warning | {
         "transform": head.transform,
         "features": head.model and head.model.features,
+        "model": head.name,
+        "scores_since": head.scores_since,
         "commit": head.sequence,
         "commit_time": head.time,
         "position": head.position.model_dump(),

@@ -47,6 +47,10 @@ class Batch:
         """
         raise NotImplementedError
 
+    def admit_new_columns(self) -> list[str]:
+        """Adds to `decoded_fields` the columns that have appeared since those were settled, and returns them."""
+        return []
+
     def send(self, routing: BatchRouting) -> None:
         """Runs the Spark job that sends the rows of every split to the nodes, and reports each split."""
         raise NotImplementedError
@@ -62,6 +66,9 @@ class Batch:
         """Raises if Spark passed over input without a word."""
         self.lost_offsets += self.count_lost(splits)
 
+    def files_rejected_whole(self, splits: Mapping[Key, SplitReport]) -> list[str]:
+        return []
+
     def describe(self) -> str:
         """Names the batch's whole input."""
         return self.position.spelled(most_files=None)
@@ -71,6 +78,16 @@ class Batch:
         if isinstance(place, SparkPartition):
             where = f"batch {self.position.batch}, partition {place.number}"
         return str(where) if position is None else f"{where}, row {position + 1}"
+
+
+class EmptyBatch(Batch):
+    """Moves the position on, and reads nothing."""
+
+    def fields(self, labels: Sequence[str], timeout: float, extended: bool = False) -> list[Column]:
+        return []
+
+    def send(self, routing: BatchRouting) -> None:
+        pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,3 +104,9 @@ def require_labels(fields: Sequence[Column], labels: Sequence[str]) -> None:
     """Raises InputError unless the source's columns, if any are known, have every label."""
     if fields and (lacking := Names(each.name for each in fields).lacking([Column(each, "string") for each in labels])):
         raise InputError(f"For `label`, the source has {lacking}. {NOTHING_COMMITTED}")
+
+
+def for_source(head: Manifest, source: str | None) -> Manifest:
+    """The account as a batch of that source sees it. The types in the history say nothing of the live source's."""
+    is_another = head.position.backfill is not None and head.position.source != source
+    return head.model_copy(update={"decoded_fields": None}) if is_another else head

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from streamfit.config.sources import DirectorySource, KafkaSource, Source
+from streamfit.config.sources import DirectorySource, KafkaSource, Source, with_transform
 from streamfit.protocol.errors import ConfigError
 from streamfit.sources.contract import StreamSource
 from streamfit.sources.dataframe import DataFrameSource
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.dstream import DStreamSource
+from streamfit.sources.files.backfill import Backfill
 from streamfit.sources.files.directory import open_directory
+from streamfit.sources.files.selection import Selection
 from streamfit.sources.files.source import FileSource
 from streamfit.sources.query import query_log
 from streamfit.sources.upstream import find_upstream
@@ -20,6 +24,11 @@ from streamfit_connectors.records.formats import make_format
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
+
+
+log = logging.getLogger("streamfit")
+
+_OF_OUR_LISTING = {"order", "include", "exclude", "clean"}
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,21 @@ class Attachment:
     source: Source
     until_idle: bool
     deterministic: bool
+    backfill: DirectorySource | None = None
+
+    @classmethod
+    def loaded(
+        cls, stream: Any, source: Source, backfill: Any, folder: Path, until_idle: bool, deterministic: bool
+    ) -> Attachment:
+        """With any `transform` that is given by its name imported, from `folder`."""
+        history = with_transform(backfill, folder, "backfill") if backfill else None
+        return cls(stream, with_transform(source, folder), until_idle, deterministic, history)
 
     @property
     def decoding(self) -> Decoding:
-        source = self.source
+        return self.decoding_of(self.source)
+
+    def decoding_of(self, source: Source) -> Decoding:
         assert not isinstance(source.transform, str)
         return Decoding(make_format(source), source.transform, source.typed_columns, self.deterministic)
 
@@ -42,22 +62,38 @@ class Attachment:
 def choose_source(spark: SparkSession, attached: Attachment, store: Store, generation: int) -> StreamSource:
     stream, source, decoding = attached.stream, attached.source, attached.decoding
     trigger = None if attached.until_idle else source.trigger
+    backfill = _backfill(spark, attached, store)
     if getattr(stream, "isStreaming", None) is True:
         if source.transform:
             raise ConfigError("Apply `transform` to the DataFrame yourself, before attaching it.")
+        if isinstance(source, DirectorySource) and (keys := sorted(source.model_fields_set & _OF_OUR_LISTING)):
+            raise ConfigError(f"source.{keys[0]}: has no effect on your own DataFrame. Attach the `source` alone.")
         described = source if isinstance(source, DirectorySource | KafkaSource) else None
-        log = query_log(store.root, generation)
-        return DataFrameSource(find_upstream(stream, described, log, attached.deterministic), store, log, trigger)
+        own = query_log(store.root, generation)
+        return DataFrameSource(find_upstream(stream, described, own, attached.deterministic), store, own, trigger)
     if stream is not None and not hasattr(stream, "foreachRDD"):
         batch = " Use spark.readStream rather than spark.read." if hasattr(stream, "isStreaming") else ""
         raise ConfigError(f"attach takes a streaming DataFrame or a DStream, not this {type(stream).__name__}.{batch}")
     folder = open_directory(spark, source.path, store.root) if isinstance(source, DirectorySource) else None
     if stream is None and folder and isinstance(source, DirectorySource) and source.kind == "files":
-        return FileSource(spark, decoding, store, generation, trigger, folder, source)
+        return FileSource(spark, decoding, store, generation, trigger, folder, source, backfill)
     if stream is not None or folder:
-        return DStreamSource(spark, stream, decoding, store.root, folder, source.trigger, attached.until_idle)
+        selection = Selection(source) if isinstance(source, DirectorySource) else None
+        return DStreamSource(
+            spark, stream, decoding, store.root, folder, source.trigger, attached.until_idle, selection
+        )
     if isinstance(source, KafkaSource):
         from streamfit.sources.kafka.source import TopicSource
 
-        return TopicSource(spark, decoding, store, generation, trigger, source)
+        return TopicSource(spark, decoding, store, generation, trigger, source, backfill)
     raise ConfigError("attach needs a stream, or a `source` with a path or with Kafka's servers.")
+
+
+def _backfill(spark: SparkSession, attached: Attachment, store: Store) -> Backfill | None:
+    if not (settings := attached.backfill):
+        return None
+    if attached.stream is not None or getattr(attached.source, "kind", None) == "dstream":
+        raise ConfigError("A backfill needs a `source` of files or Kafka, and not your own DataFrame or a DStream.")
+    if attached.source.transform and not settings.transform:
+        log.warning("[source] has a `transform` and [backfill] has none, so the history is trained as it is.")
+    return Backfill(spark, settings, attached.decoding_of(settings), store.root)

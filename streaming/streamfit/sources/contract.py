@@ -41,6 +41,10 @@ class StreamSource:
         """Returns a batch of the oldest input, if it can be read without the stream. It changes nothing."""
         return None
 
+    def latest(self, head: Manifest) -> Batch | None:
+        """The same for the newest input, which alone may have a new column."""
+        return self.sample(head)
+
     def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
         """Readies the source to go on from `head`, and returns the batches that were logged after it."""
         raise NotImplementedError
@@ -52,6 +56,9 @@ class StreamSource:
     def poll(self) -> bool:
         """Returns whether the stream has ended well, and raises if it has failed. It may submit deferred input."""
         raise NotImplementedError
+
+    def committed(self, head: Manifest) -> None:
+        """Learns of a new commit. It must not block."""
 
     def drive(self) -> None:
         """Starts whatever the user has left unstarted, as they are now waiting for the end."""

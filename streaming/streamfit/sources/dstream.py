@@ -21,8 +21,9 @@ from streamfit.sources.batch import Batch, PendingBatch
 from streamfit.sources.contract import ADOPT, StreamSource, Submit
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch
-from streamfit.sources.files.directory import is_finished, oldest_files
+from streamfit.sources.files.directory import is_finished
 from streamfit.sources.files.lag import DirectoryLagProbe
+from streamfit.sources.files.selection import Selection, path_order
 from streamfit.sources.files.tables import RECHECK_SECONDS, TableGuard, commit_states, find_tables
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
@@ -52,13 +53,16 @@ class DStreamSource(StreamSource):
         folder: Folder | None,
         interval: float,
         until_idle: bool,
+        selection: Selection | None,
     ) -> None:
+        self._selection = selection
+        self._accepts = selection.accepts if selection else is_finished
         self._trained: dict[str, int] = {}
         self._guard = None
         if folder:
             self.name, committed = folder.uri, commit_states(spark, folder, may_follow_sink=False)
             self.lag_probe = DirectoryLagProbe(
-                folder, is_finished, lambda _, name: self._trained.get(name), committed, self._missed
+                folder, self._accepts, lambda _, name: self._trained.get(name), committed, self._missed
             )
             self._guard = TableGuard(find_tables(spark, folder), folder, None)
         self._restore_conf = ExitStack()
@@ -83,9 +87,9 @@ class DStreamSource(StreamSource):
             )
 
     def sample(self, head: Manifest) -> Batch | None:
-        if self._stream is not None or not (self._guard and self._folder):
+        if self._stream is not None or not (self._guard and self._folder and self._selection):
             return None
-        names = oldest_files(self._folder, self._guard)[:_SAMPLE_FILES]
+        names = self._selection.listed(self._folder, self._guard)[:_SAMPLE_FILES]
         return FileBatch(Position(), self._decoding, head, self._spark, self._folder, names) if names else None
 
     def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
@@ -145,8 +149,9 @@ class DStreamSource(StreamSource):
                 raise ConfigError("`transform` takes DataFrames. Map the DStream instead.")
             self._submit_once(position, lambda _: ObjectBatch(position, rdd, self._decoding.decoder))
         elif uris:
+            order = path_order if self._selection and self._selection.is_by_path else str
             folder = self._folder or open_folder(uris[0].rpartition("/")[0], self._spark.sparkContext)
-            if names := sorted(filter(is_finished, (relative_to(folder.uri, uri) for uri in uris))):
+            if names := sorted(filter(self._accepts, (relative_to(folder.uri, uri) for uri in uris)), key=order):
                 self._submit_once(position, partial(self._plan_files, folder, names, position))
                 self._trained.update(dict.fromkeys(names if self.lag_probe else (), 0))
         else:

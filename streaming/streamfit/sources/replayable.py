@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from streamfit.observability.lag import LagProbe
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import DSTREAM, RANGE_LOG, Position
-from streamfit.sources.batch import Batch, PendingBatch, require_labels
+from streamfit.sources.batch import Batch, EmptyBatch, PendingBatch, for_source, require_labels
 from streamfit.sources.contract import ADOPT, StreamSource, Submit
 from streamfit.sources.decoding import Decoding
+from streamfit.sources.exclusions import is_wholly_excluded, without_excluded
+from streamfit.sources.files.backfill import Backfill, BackfillLagProbe
 from streamfit.sources.query import Query
+from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
 from streamfit.store.ranges import RangeLog
 from streamfit.store.reader import Store
@@ -20,6 +25,8 @@ from streamfit_connectors.spark.logs import QueryLog
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+log = logging.getLogger("streamfit")
 
 _MANAGER_KEY = "spark.sql.streaming.checkpointFileManagerClass"
 _MANAGERS = [
@@ -34,8 +41,16 @@ class ReplayableSource(StreamSource):
     ranges: RangeLog
 
     def __init__(
-        self, spark: SparkSession, decoding: Decoding, store: Store, generation: int, trigger: float | None
+        self,
+        spark: SparkSession,
+        decoding: Decoding,
+        store: Store,
+        generation: int,
+        trigger: float | None,
+        backfill: Backfill | None,
     ) -> None:
+        self.backfill = backfill
+        self._store = store
         self.ranges = RangeLog(store, generation)
         self._root = store.root
         self._spark = _own_session(spark, is_local=store.root.local_path("") is not None)
@@ -58,8 +73,21 @@ class ReplayableSource(StreamSource):
         """Submits whatever is new in one of Spark's batches."""
         raise NotImplementedError
 
+    def sample_of_stream(self, head: Manifest, is_latest: bool) -> Batch | None:
+        """Returns a batch of the live source's oldest or newest input."""
+        raise NotImplementedError
+
+    def _pinned_start(self) -> Any:
+        """Returns the offsets at which the stream is to begin, if they would be others after a backfill."""
+        return None
+
     def validate(self, head: Manifest) -> None:
         position = head.position
+        if self.backfill:
+            self.backfill.validate(head)
+        if position.backfill:
+            self._require_history(head)
+            return
         if position.stream_id == DSTREAM:
             problem = "The model was trained from a DStream, and this is a Structured Streaming source."
         elif position.batch is not None and position.source != self.name:
@@ -70,35 +98,72 @@ class ReplayableSource(StreamSource):
             return
         raise ConfigError(f"{problem} Going on would skip or repeat input. Undo that, or else {ADOPT}")
 
+    def sample(self, head: Manifest) -> Batch | None:
+        if self.backfill and self.backfill.is_due(head, head.position):
+            return self.backfill.sample(head)
+        return self.sample_of_stream(for_source(head, self.name), is_latest=False)
+
+    def latest(self, head: Manifest) -> Batch | None:
+        if self.backfill and self.backfill.is_due(head, head.position):
+            return self.backfill.sample(head)
+        return self.sample_of_stream(for_source(head, self.name), is_latest=True)
+
     def require_labels(self, labels: Sequence[str], head: Manifest) -> None:
-        if not self._decoding.transform and (batch := self.sample(head)):
+        if (batch := self.sample(head)) and not batch.transform:
             require_labels(batch.fields(labels, 0, extended=True), labels)
 
     def start(self, submit: Submit) -> None:
         def on_batch(frame: DataFrame, number: int) -> None:
             with self._planning:
                 if self._query is query:  # a callback may outlive its query
-                    self._discover(log, number, frame)
+                    self._discover(query_log, number, frame)
 
         if self._query:  # it outlives a failure of `poll`. Its callback may want the lock, and stopping waits for that.
             self._query.stop()
         with self._planning:
             self._submit = submit
-            stream, log = self._open_stream()
-            query = self._query = Query(stream, log, self._trigger, on_batch)
+            if self.backfill and self.backfill.has_more:
+                return
+            stream, query_log = self._open_stream()
+            query = self._query = Query(stream, query_log, self._trigger, on_batch)
 
     def poll(self) -> bool:
-        assert self._query is not None
-        return self._query.has_ended()
+        if self._query:
+            return self._poll_stream(self._query)
+        while self.backfill and self.backfill.has_more:
+            start = self._last.end or self._pinned_start()
+            files, progress = self.backfill.take(self._last.next_batch)
+            position = self._next_range(files=files, backfill=progress, start=start, end=start)
+            self._submit_range(position.model_copy(update={"source": self.backfill.name}))
+        self.start(self._submit)
+        return False
+
+    def _poll_stream(self, query: Query) -> bool:
+        return query.has_ended()
 
     def stop(self) -> None:
         if self._query:
             self._query.stop()
 
+    def _with_backfill(self, probe: LagProbe) -> LagProbe:
+        return BackfillLagProbe(self.backfill, probe) if self.backfill else probe
+
+    def _require_history(self, head: Manifest) -> None:
+        logged = {each.source for each in self.ranges.peek(head.position.next_batch) if each.backfill}
+        if lacking := logged - {self.backfill and self.backfill.name}:
+            raise ConfigError(f"Batches of {lacking.pop()} are still to be trained. Put its [backfill] back for now.")
+        if head.position.is_in_backfill and not self.backfill:
+            log.warning("The rest of the history in %s is left out, as [backfill] has gone.", head.position.source)
+
+    def _open_log(self, head: Manifest, token: FencingToken, since: int) -> list[Position]:
+        return self.ranges.open(token, head.position, {self.name, (self.backfill or self).name}, since)
+
     def _backlog(self, head: Manifest, ranges: Sequence[Position]) -> list[PendingBatch]:
         """Goes on from the newest of the logged ranges, and returns those that `head` lacks."""
         later = [each for each in ranges if each.next_batch > head.position.next_batch]
         self._last = later[-1] if later else head.position
+        if self.backfill:
+            self.backfill.resume(head, self._last, ranges)
         return list(map(self._pending, later))
 
     def _next_range(self, **fields: Any) -> Position:
@@ -112,7 +177,13 @@ class ReplayableSource(StreamSource):
         self._submit(self._pending(position))
 
     def _pending(self, position: Position) -> PendingBatch:
-        return PendingBatch(partial(self.plan, position), position)
+        return PendingBatch(partial(self._plan_logged, position), position)
+
+    def _plan_logged(self, position: Position, head: Manifest) -> Batch:
+        if is_wholly_excluded(position, head.exclusions):
+            return EmptyBatch(position.model_copy(update={"files": ()}))
+        plan = self.backfill.plan if position.backfill and self.backfill else self.plan
+        return plan(without_excluded(position, head.exclusions), for_source(head, position.source))
 
 
 def _own_session(spark: SparkSession, is_local: bool) -> SparkSession:

@@ -90,4 +90,5 @@ class Cleaner:
 
 
 def _files(manifests: Iterable[Manifest]) -> set[str]:
-    return {part.file for manifest in manifests for part in manifest.parts.values()}
+    accounts = (account for manifest in manifests for account in manifest.accounts.values())
+    return {part.file for account in accounts for part in account.parts.values()}

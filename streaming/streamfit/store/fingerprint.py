@@ -10,16 +10,15 @@ from streamfit_connectors.records.names import fold, listing
 Fingerprint = dict[str, list[list[str]]]
 """The groups `INPUTS` and `LABELS`, of [place, column, *classes]. Formats 1 and 2 also list their tensors in it."""
 INPUTS, LABELS = "inputs", "labels"
+MIGRATE = "Undo the change, or carry the state over with `streamfit migrate`, whose `--dry-run` shows what it keeps."
+
 _SHOWN = 5
 
 
 def refuse_changes(changes: list[str]) -> None:
     """Raises ConfigError with these differences between the builder's model and the saved one, if there are any."""
     if changes:
-        raise ConfigError(
-            f"The builder's model differs from the one in the checkpoint:{indented(changes)}\n"
-            "Undo the change, or train the new model under a new checkpoint path."
-        )
+        raise ConfigError(f"The builder's model differs from the one in the checkpoint:{indented(changes)}\n{MIGRATE}")
 
 
 def require_same_columns(
@@ -36,8 +35,7 @@ def require_same_columns(
     if changes := list(_column_changes(saved, built, first_columns)):
         raise ConfigError(
             "The model's inputs or labels, their order or their `classes` differ from those in the checkpoint:"
-            f"{indented(changes)}\n"
-            "Undo the change, or train the new model under a new checkpoint path."
+            f"{indented(changes)}\n{MIGRATE}"
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, model_serializer
@@ -41,6 +42,11 @@ class Entry(BaseModel):
     @property
     def parent(self) -> str:
         return self.key.rpartition("/")[0]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of a variable."""
+        return tuple(json.loads(self.holds[self.holds.index("[") :]))
 
     @property
     def is_state(self) -> bool:

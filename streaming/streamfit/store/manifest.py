@@ -1,36 +1,44 @@
 """A commit: one JSON file that names everything else."""
 
+# ruff: noqa: RUF012 (pydantic copies a field's default)
+
 from __future__ import annotations
 
 import hashlib
 import json
+import time
+from collections import Counter
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import Position
+from streamfit.protocol.training import BASE
+from streamfit.store.changes import CHANGES_KEPT, Change, Exclusion, Replay, RolledBack
 from streamfit.store.deltas import chain
 from streamfit.store.layout import Entry
+from streamfit.store.watches import (
+    BaselineWatch,
+    Comparison,
+    Cusum,
+    Differences,
+    Drift,
+    LossLevel,
+    RecentRejects,
+    Record,
+)
 
 FORMAT_VERSION = 3
 """The version of every new commit, and the newest that can be read."""
+CAUSE = "cause:"
+"""Starts the key of a reject cause in `Manifest.counters`."""
+
 SOURCE, CHAMPION = "source", "champion"
-"""The names under which a job's one position and its one model are stored."""
-MODEL_KEYS = (
-    *("steps", "recent_skips", "model", "parts"),
-    *("scores", "recent_scores", "overall_scores", "metric_names", "loss_level", "baseline", "id_tables"),
-)
-"""The attributes of a manifest that go back with the model in a rollback."""
-PATIENCE_STEPS = 1000
-"""A new model starts far worse than the baseline, and gets this long to catch up."""
+"""The keys under which a job's position and its champion are stored. A challenger is stored under its name."""
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
-class Part(_Record):
+class Part(Record):
     """A file of tensors that a commit names."""
 
     file: str = Field(pattern=r"^parts/[0-9][^/]*$")
@@ -39,7 +47,7 @@ class Part(_Record):
     sha256: str
 
 
-class Rows(_Record):
+class Rows(Record):
     """Counts of records by their outcome."""
 
     trained: int = 0
@@ -54,7 +62,7 @@ class Rows(_Record):
         return Rows(**{outcome: count + getattr(other, outcome) for outcome, count in self})
 
 
-class ModelRecord(_Record):
+class ModelRecord(Record):
     """What a commit knows of its model, apart from the tensors."""
 
     fields: dict[str, str]
@@ -68,100 +76,13 @@ class ModelRecord(_Record):
     xla: bool | None = None
 
 
-class LossLevel(_Record):
-    """What the spike guard knows of recent batches' loss before training."""
+class ModelAccount(Record):
+    """One model's share of a commit, all of which goes back with it in a rollback."""
 
-    mean: float
-    variance: float = 0
-    """Of one row's loss, as judged from the batches' means."""
-    rows: float = 0
-    """The weight of these estimates, which fades."""
-    pressure: float = 0
-    """A count of the batches held back, which fades with each one that is let through."""
-
-
-class Cusum(_Record):
-    """The drift detector since its last restart."""
-
-    seen: int = 0
-    mean: float = 0
-    variance: float = 0
-    last: float = 0
-    up: float = 0
-    down: float = 0
-    pending: tuple[float, float] = (0, 0)
-    """The summed loss and the rows of an observation that is not yet whole."""
-
-
-class Drift(_Record):
-    """The drift detector's state and its alarms so far."""
-
-    detector: Cusum = Cusum()
-    alarms: int = 0
-    rows_at_alarm: int | None = None
-    """The rows that had been read at the last one."""
-
-
-class RejectWindow(_Record):
-    """The latest input, as runs of (read, rejected), oldest first."""
-
-    runs: tuple[tuple[int, int], ...] = ()
-    best: tuple[int, int] | None = None
-    """The window that best shows how little the job can reject."""
-
-
-class RecentRejects(_Record):
-    """What the reject limit knows of recent input."""
-
-    records: RejectWindow = RejectWindow()
-    files: RejectWindow = RejectWindow()
-    """Here a file counts as rejected if not even its records could be told apart."""
-
-
-class BaselineWatch(_Record):
-    """How the model's loss compares with that of predicting the label's running mean."""
-
-    loss: float
-    floor: float = 0
-    """The lowest loss possible, which for some losses is below zero."""
-    rows: float = 0
-    """The weight of these estimates, which fades."""
-    pending: tuple[float, float, int] = (0, 0, 0)
-    """The summed loss, the rows and the steps of a block that is not yet whole."""
-    worse_steps: int = 0
-    """For how many steps the model has been far worse."""
-
-    @property
-    def is_far_worse(self) -> bool:
-        return self.worse_steps >= PATIENCE_STEPS
-
-
-class RolledBack(_Record):
-    """What rollbacks have taken out of the model's totals, less what they have put back."""
-
-    rows: int = 0
+    name: str = BASE
+    definition: str = ""
+    """As `ModelSpec.definition`."""
     steps: int = 0
-
-
-class Manifest(_Record):
-    """One commit: the position in the stream, the totals, and the model with the files of its tensors."""
-
-    format_version: int = FORMAT_VERSION
-    sequence: int = 0
-    parent: int | None = None
-    kind: Literal["batch", "rollback", "adoption"] = "batch"
-    epoch: int = 0
-    time: float = 0
-    position: Position = Position()
-    batches: int = 0
-    steps: int = 0
-    rows: Rows = Rows()
-    batch_rows: Rows = Rows()
-    causes: dict[str, int] = {}
-    """Rejected records by cause, in all."""
-    recent_rejects: RecentRejects | None = None
-    """None where an earlier release wrote the commit."""
-    lost_offsets: int = 0
     recent_skips: tuple[float, float] = (0, 0)
     """Steps dropped and steps tried, both fading with each new step."""
     scores: dict[str, float] = {}
@@ -174,19 +95,9 @@ class Manifest(_Record):
     """Each `IdEmbedding`'s size and capacity, and its admissions, evictions and expirations so far."""
     baseline: BaselineWatch | None = None
     loss_level: LossLevel | None = None
-    held_batches: int = 0
-    drift: Drift = Drift()
-    last_rollback: int = 0
-    """The sequence of the latest rollback. A version that was published before it must be replaced."""
-    rolled_back: RolledBack = RolledBack()
-    decoded_fields: dict[str, str] | None = None
-    """The columns that a transform is given."""
-    transform: str | None = None
-    """The function that the model's last rows went through."""
     model: ModelRecord | None = None
     parts: dict[str, Part] = {}
     """Empty until the first step."""
-    rejects: str | None = None
 
     @property
     def weights_sha256(self) -> str | None:
@@ -194,12 +105,149 @@ class Manifest(_Record):
         hashes = [self.parts[name].sha256 for name in chain(self.parts, "model")]
         return hashlib.sha256("".join(hashes).encode()).hexdigest() if len(hashes) > 1 else next(iter(hashes), None)
 
+    def own_fields(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ModelAccount.model_fields}
+
+    def standing(self) -> dict[str, Any]:
+        """The model's entry under `models` in `status --json`."""
+        keys = ("steps", "scores", "recent_scores", "overall_scores", "weights_sha256")
+        return {"role": CHAMPION, **{key: getattr(self, key) for key in keys}}
+
+
+class Challenger(ModelAccount):
+    """A model that learns beside the champion, and is not published."""
+
+    comparison: Comparison | None = None
+    """None until both have scored the same rows, and if their losses are not of one kind."""
+    retired: str | None = None
+    """Why it has stopped learning. It then has no parts."""
+
+    def standing(self) -> dict[str, Any]:
+        judged = self.comparison.judged if self.comparison else Differences()
+        return super().standing() | {
+            "role": "retired" if self.retired else "challenger",
+            "reason": self.retired,
+            "difference": judged.mean if judged.blocks else None,
+            "bound": self.comparison and self.comparison.bound,
+            "compared_rows": round(judged.rows),
+        }
+
+
+class Manifest(ModelAccount):
+    """One commit: the position in the stream, the totals, and the models. Its own account is the champion's."""
+
+    format_version: int = FORMAT_VERSION
+    sequence: int = 0
+    parent: int | None = None
+    kind: Literal["batch", "rollback", "adoption", "replay", "migration", "promotion"] = "batch"
+    epoch: int = 0
+    time: float = 0
+
+    position: Position = Position()
+    backfilled: str | None = None
+    """The directory of history that has been trained to its end."""
+    batches: int = 0
+    batch_count: int | None = None
+    rows: Rows = Rows()
+    batch_rows: Rows = Rows()
+    """Like `batch_count`, this commit's share."""
+    causes: dict[str, int] = {}
+    """Rejected records by cause, in all."""
+    recent_rejects: RecentRejects | None = None
+    """None where an earlier release wrote the commit."""
+    lost_offsets: int = 0
+    held_batches: int = 0
+    drift: Drift = Drift()
+    challengers: dict[str, Challenger] = {}
+
+    changes: tuple[Change, ...] = ()
+    """The latest ones, oldest first."""
+    last_rollback: int = 0
+    """The sequence of the latest rollback. A version that was published before it must be replaced."""
+    scores_since: int = 0
+    """The sequence of the latest replay or change of labels. The gate holds no earlier version against this model."""
+    rolled_back: RolledBack = RolledBack()
+    replay: Replay | None = None
+    exclusions: tuple[Exclusion, ...] = ()
+
+    decoded_fields: dict[str, str] | None = None
+    """The columns that a transform is given."""
+    transform: str | None = None
+    """The function that the model's last rows went through."""
+    rejects: str | None = None
+
+    @property
+    def accounts(self) -> dict[str, ModelAccount]:
+        """Every model by its name, the champion first."""
+        return {self.name: self, **self.challengers}
+
+    @property
+    def catch_up(self) -> tuple[str, float] | None:
+        """The replay or the backfill that is under way, and the share of it that is done."""
+        if replay := self.replay:
+            return "replay", (self.position.next_batch - replay.first) / (replay.until - replay.first)
+        if (left := self.position.backfill) and left.files_left:
+            return "backfill", left.bytes_done / max(left.bytes_done + left.bytes_left, 1)
+        return None
+
+    def with_account(self, name: str, **update: Any) -> Manifest:
+        if name == self.name:
+            return self.model_copy(update=update)
+        changed = (self.challengers.get(name) or Challenger(name=name)).model_copy(update=update)
+        return self.model_copy(update={"challengers": self.challengers | {name: changed}})
+
+    def with_champion(self, name: str) -> Manifest:
+        """The same commit with that model as its champion. Raises ConfigError if it has no state."""
+        if name == self.name:
+            return self
+        if not (chosen := self.challengers.get(name)) or not chosen.model:
+            others = ", ".join(each.name for each in self.challengers.values() if each.model) or "none"
+            why = f"was retired: {chosen.retired}" if chosen and chosen.retired else "has not been trained"
+            raise ConfigError(f"The challenger {name!r} {why.rstrip('.')}. Those that are learning: {others}.")
+        rest = {key: each.model_copy(update={"comparison": None}) for key, each in self.challengers.items()}
+        del rest[name]
+        challengers = {self.name: Challenger(**self.own_fields()), **rest}
+        drift = self.drift.model_copy(update={"detector": Cusum()})
+        return self.model_copy(update=chosen.own_fields() | {"challengers": challengers, "drift": drift}).counting_as(
+            self
+        )
+
+    def with_changes(self, *changes: Change) -> Manifest:
+        """Notes changes that the successor of this commit makes."""
+        stamp = {"commit": self.sequence + 1, "time": time.time()}
+        listed = (*self.changes, *(each.model_copy(update=stamp) for each in changes))
+        return self.model_copy(update={"changes": listed[-CHANGES_KEPT:]})
+
+    def counters(self) -> Counter[str]:
+        """The totals as they were when each batch was first committed. Unlike the totals, they never fall."""
+        back = self.rolled_back
+        counts = self._totals()
+        for further in ({"trained": back.rows, "skipped": -back.rows, "steps": back.steps}, back.others):
+            counts.update(further)
+        return counts
+
+    def counting_as(self, earlier: Manifest) -> Manifest:
+        """The same commit, with the counters of `earlier`."""
+        gaps = earlier.counters()
+        gaps.subtract(self._totals())
+        rows, steps = gaps.pop("trained"), gaps.pop("steps")
+        gaps["skipped"] += rows
+        others = {key: gap for key, gap in gaps.items() if gap}
+        return self.model_copy(update={"rolled_back": RolledBack(rows=rows, steps=steps, others=others)})
+
+    def _totals(self) -> Counter[str]:
+        totals = {key: getattr(self, key) for key in ("steps", "batches", "lost_offsets", "held_batches")}
+        causes = {CAUSE + cause: count for cause, count in self.causes.items()}
+        return Counter(dict(self.rows) | totals | causes | {"drift_alarms": self.drift.alarms})
+
     def to_bytes(self) -> bytes:
-        """The stored form, which keys the position by its source and the model's state by the model's name."""
+        """The stored form, which keys the position by its source and each model's state by its role or name."""
         record: dict[str, Any] = self.model_dump(mode="json") | {"format_version": FORMAT_VERSION}
-        state = {key: record.pop(key) for key in (*MODEL_KEYS, "held_batches", "drift")}
-        state |= state.pop("model") or {}
-        record |= {"positions": {SOURCE: record.pop("position")}, "models": {CHAMPION: state}}
+        champion = {key: record.pop(key) for key in (*ModelAccount.model_fields, "held_batches", "drift")}
+        models = {CHAMPION: champion, **record.pop("challengers")}
+        for state in models.values():
+            state |= state.pop("model") or {}
+        record |= {"positions": {SOURCE: record.pop("position")}, "models": models}
         return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
@@ -212,7 +260,7 @@ class Manifest(_Record):
                     f"{FORMAT_VERSION}. Upgrade streamfit."
                 )
             return cls.model_validate(_flattened(record, place) if version >= 3 else record)
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedCommit(f"{place} is damaged ({_reason(error)}).") from None
 
     def status(self) -> dict[str, Any]:
@@ -232,17 +280,27 @@ class Manifest(_Record):
             "held_batches": self.held_batches,
             "drift_alarms": self.drift.alarms,
             "weights_sha256": self.weights_sha256,
+            "champion": self.name,
+            "models": {name: each.standing() for name, each in self.accounts.items()},
+            "catch_up": self.catch_up and dict(zip(("kind", "done"), self.catch_up, strict=True)),
+            "excluded": [each.text for each in self.exclusions],
+            "changes": [each.model_dump(exclude={"batches"}) for each in self.changes],
         }
+
+    def history_entry(self) -> dict[str, Any]:
+        """What `streamfit history --json` prints of it."""
+        own = [each.model_dump(exclude={"batches"}) for each in self.changes if each.commit == self.sequence]
+        return self.status() | {"kind": self.kind, "source": self.position.model_dump(), "changes": own}
 
 
 def _flattened(record: dict[str, Any], place: str) -> dict[str, Any]:
-    positions, models = record["positions"], record["models"]
-    if others := sorted({*positions} - {SOURCE} | {*models} - {CHAMPION}):  # the next commit would drop them
-        raise ConfigError(
-            f"{place} has more sources or models than this streamfit can train: {others}. Upgrade streamfit."
-        )
-    state = models[CHAMPION]
-    return {**record, **state, "position": positions[SOURCE], "model": state if "fields" in state else None}
+    positions = record["positions"]
+    if others := sorted({*positions} - {SOURCE}):  # the next commit would drop them
+        raise ConfigError(f"{place} has more sources than this streamfit can read: {others}. Upgrade streamfit.")
+    models = {
+        name: {**state, "model": state if "fields" in state else None} for name, state in record["models"].items()
+    }
+    return {**record, **models.pop(CHAMPION), "position": positions[SOURCE], "challengers": models}
 
 
 def _reason(error: Exception) -> str:

@@ -25,18 +25,18 @@ def match(saved: ModelRecord, built: ModelRecord) -> dict[str, str]:
     return pairing.pairs
 
 
-class _Traits(NamedTuple):
+class Traits(NamedTuple):
     """What can tell an entry from others. Other entries are given by their saved keys, or as "?" until paired."""
 
     entry: Entry
     parent: str
     state: Hashable
     """The types and shapes of all that is in it."""
-    feeds: Hashable
-    consumers: Hashable
+    feeds: tuple[frozenset[str], ...]
+    consumers: tuple[tuple[str, int], ...]
 
 
-_Rule = Callable[[_Traits], Hashable]
+_Rule = Callable[[Traits], Hashable]
 _BY_STRUCTURE: tuple[_Rule, ...] = (
     lambda it: (it.state, it.feeds),
     lambda it: (it.state, it.feeds, it.entry.config),
@@ -47,7 +47,7 @@ _BY_STRUCTURE: tuple[_Rule, ...] = (
 )
 
 
-class _Model:
+class Side:
     """One side of a pairing."""
 
     def __init__(self, layout: Sequence[Entry], known: dict[str, str]) -> None:
@@ -71,9 +71,9 @@ class _Model:
     def places(self, entry: Entry) -> tuple[frozenset[str], ...]:
         return tuple(frozenset(map(self.saved_key, sources)) for sources in entry.feeds)
 
-    def unpaired(self) -> list[_Traits]:
+    def unpaired(self) -> list[Traits]:
         return [
-            _Traits(
+            Traits(
                 entry,
                 self.saved_key(entry.parent),
                 tuple(sorted(self._state[key])),
@@ -108,7 +108,7 @@ class _Pairing:
     """Pairs entries by the strongest rule that singles some out, again and again, as each pair identifies others."""
 
     def __init__(self, saved: Sequence[Entry], built: Sequence[Entry], renamed_inputs: dict[str, str]) -> None:
-        self._saved, self._built = _Model(saved, {}), _Model(built, renamed_inputs)
+        self._saved, self._built = Side(saved, {}), Side(built, renamed_inputs)
         self.pairs: dict[str, str] = {}
         found = list(zip(saved, built, strict=True)) if _without_automatic(saved) == _without_automatic(built) else []
         while found := found or next(filter(None, self._candidates()), []):

@@ -1,22 +1,24 @@
 """The range log: each micro-batch's input, recorded before it is trained, so that it can be read again.
 
 A segment `ranges/GENERATION/FIRST-LAST.jsonl` has a line for each batch. It starts as one batch's, and is later
-packed with its neighbours.
+packed with its neighbours. One with a single line for several batches is a summary, and cannot be replayed.
 """
 
 from __future__ import annotations
 
+import json
 import logging
 import re
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
 from streamfit.protocol.disks import CHECKPOINT
 from streamfit.protocol.errors import ConfigError
-from streamfit.protocol.ranges import Position
+from streamfit.protocol.ranges import InputFile, Position
 from streamfit.store.fencing import FencingToken
 from streamfit.store.reader import Store
 
@@ -41,6 +43,8 @@ class RangeLog:
         self._folder = f"ranges/{generation}"
         self.uri = f"{store.root.uri}/{self._folder}"
         self._loose: list[tuple[Segment, bytes]] = []
+        self._lock = threading.Lock()
+        """Keeps packing and summarising apart."""
 
     def reaches(self, batch: int) -> bool:
         """Whether every batch up to this one is in the log."""
@@ -54,13 +58,21 @@ class RangeLog:
                 ranges += self._parse(segment, self._root.read(self._name(segment)))
         return [each for each in ranges if each.next_batch > since]
 
-    def open(self, token: FencingToken, head: Position, source: str | None, since: int) -> list[Position]:
+    def first_replayable(self) -> int:
+        """The oldest batch that has a line of its own, as have all after it."""
+        if not (segments := self._segments()):
+            return 0
+        oldest = next(self._chain(min(segments).first))
+        is_summary = oldest.first < oldest.last and len(self._root.read(self._name(oldest)).splitlines()) == 1
+        return oldest.last + 1 if is_summary else oldest.first
+
+    def open(self, token: FencingToken, head: Position, sources: Collection[str | None], since: int) -> list[Position]:
         """Returns the ranges from batch `since` on, and deletes those that cannot follow `head`."""
         self._token = token
         chain = list(self._chain(since))
         contents = [self._root.read(self._name(each)) for each in chain]
         ranges = [each for segment, data in zip(chain, contents, strict=True) for each in self._parse(segment, data)]
-        if head.batch is None and any(each.source != source for each in ranges):  # the job has been corrected
+        if head.batch is None and any(each.source not in sources for each in ranges):  # the job has been corrected
             chain, contents, ranges = [], [], []
         strays = [each for each in self._segments() if each.last >= since and each not in chain]
         token.require_newest()  # or they may be a newer driver's
@@ -68,7 +80,7 @@ class RangeLog:
             self._root.delete(self._name(segment))
         loose = takewhile(lambda each: each[0].first == each[0].last, zip(chain[::-1], contents[::-1], strict=True))
         self._loose = list(loose)[::-1]
-        if since:  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
+        if since and not head.backfill:  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
             with suppress(OSError):
                 self._expire(head.generation)
         return [each for each in ranges if each.next_batch > since]
@@ -77,7 +89,7 @@ class RangeLog:
         """Records a range, which stands for all batches from `first` if that is given. It may be repeated."""
         assert position.batch is not None
         segment = Segment(position.batch if first is None else first, position.batch)
-        self._write(segment, data := position.model_dump_json(exclude_defaults=True).encode() + b"\n")
+        self._write(segment, data := _line(position))
         if first is None and (segment, data) not in self._loose[-1:]:
             self._loose.append((segment, data))
 
@@ -87,15 +99,54 @@ class RangeLog:
         if len(done) < PACKED_BATCHES:
             return
         try:
-            self._write(packed := Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
-            for each in self._segments():
-                if each != packed and packed.first <= each.first and each.last <= packed.last:
-                    self._root.delete(self._name(each))
-            del self._loose[: len(done)]
-            if durable.end is not None:  # offsets say how far a stream has been read, but a directory needs every name
+            with self._lock:
+                if done[0] == self._loose[0]:  # or a summary has just taken some
+                    self._replace(Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
+            # Offsets say how far a stream has been read, but a directory needs every name.
+            if durable.end is not None and not durable.backfill:
                 self._expire(durable.generation)
         except OSError as error:
             log.warning("The range log could not be tidied, and will be tried again: %s", error)
+
+    def summarise(self, until: int, files_before: Callable[[int], Sequence[InputFile]]) -> int:
+        """Replaces the whole segments before batch `until` with one line, and returns the first batch that is left.
+
+        `files_before` gives the files that must still be known, of the batches before the one that it is given.
+        """
+        with self._lock:
+            covered = list(takewhile(lambda each: each.last < until, self._chain(0)))
+            if len(covered) < 2:  # the summary would have that one's name
+                return 0
+            last = self._parse(covered[-1], self._root.read(self._name(covered[-1])))[-1]
+            if last.backfill:  # its names count from another directory
+                return 0
+            summary = last.model_copy(update={"files": tuple(files_before(last.next_batch))})
+            self._replace(Segment(0, covered[-1].last), _line(summary))
+        for name in self._root.names(f"{self._folder}/spared"):
+            if int(name.partition("-")[0]) < last.next_batch:
+                self._root.delete(f"{self._folder}/spared/{name}")
+        return last.next_batch
+
+    def spare(self, batch: int, names: Sequence[str]) -> None:
+        """Notes, before their commit, files that were rejected whole. `clean` leaves those alone."""
+        with CHECKPOINT.writing(self._root.uri):
+            self._root.create(f"{self._folder}/spared/{batch:012}-{uuid.uuid4().hex[:8]}", json.dumps(names).encode())
+
+    def spared(self, batches: range) -> set[str]:
+        names: set[str] = set()
+        for name in self._root.names(f"{self._folder}/spared"):
+            if int(name.partition("-")[0]) in batches:
+                with suppress(ValueError):  # it was cut short, so its batch was trained and noted again
+                    names.update(json.loads(self._root.read(f"{self._folder}/spared/{name}")))
+        return names
+
+    def _replace(self, segment: Segment, data: bytes) -> None:
+        """Writes a segment, and deletes those within it."""
+        self._write(segment, data)
+        for each in self._segments():
+            if each != segment and segment.first <= each.first and each.last <= segment.last:
+                self._root.delete(self._name(each))
+        del self._loose[: sum(each.last <= segment.last for each, _ in self._loose)]
 
     def _expire(self, generation: int) -> None:
         kept = (each.position for each in self._store.history())
@@ -143,3 +194,7 @@ class RangeLog:
 
     def _name(self, segment: Segment) -> str:
         return f"{self._folder}/{segment.first:012}-{segment.last:012}.jsonl"
+
+
+def _line(position: Position) -> bytes:
+    return position.model_dump_json(exclude_defaults=True).encode() + b"\n"

@@ -62,13 +62,17 @@ class Store:
                 continue
         return manifests
 
-    def parts(self, manifest: Manifest) -> dict[str, Iterator[bytes]]:
-        """Each part in bounded pieces. None may be used before its end, where a wrong hash raises DamagedCommit."""
-        return {name: self._pieces(manifest, part) for name, part in manifest.parts.items()}
+    def parts(self, manifest: Manifest, model: str | None = None) -> dict[str, Iterator[bytes]]:
+        """Each part of the champion or of that model, in bounded pieces.
+
+        None may be used before its end, where a wrong hash raises DamagedCommit.
+        """
+        parts = manifest.accounts[model or manifest.name].parts
+        return {name: self._pieces(manifest, part) for name, part in parts.items()}
 
     def verify(self, manifest: Manifest) -> None:
         """Raises DamagedCommit unless every part matches its hash."""
-        for pieces in self.parts(manifest).values():
+        for pieces in (each for model in manifest.accounts for each in self.parts(manifest, model).values()):
             for _ in pieces:
                 pass
 

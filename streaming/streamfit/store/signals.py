@@ -1,4 +1,4 @@
-"""Lets a command on any host ask a run to stop. A signal names an epoch, so it cannot reach the next run."""
+"""Lets a command on any host ask a run to stop or to promote. A signal names an epoch, so no later run gets it."""
 
 from __future__ import annotations
 
@@ -35,6 +35,19 @@ def request_stop(store: Store, epoch: int) -> None:
 
 def stop_is_requested(store: Store, epoch: int) -> bool:
     return store.root.info(f"{epoch_name(epoch)}.stop") is not None
+
+
+def promotion_request(epoch: int, model: str) -> str:
+    """The file that asks for a promotion. The run deletes it when it takes the request up."""
+    return f"{epoch_name(epoch)}.promote-{model}"
+
+
+def take_promotion_requests(store: Store, epoch: int) -> list[str]:
+    prefix = promotion_request(epoch, "").removeprefix("epochs/")
+    models = [name.removeprefix(prefix) for name in store.root.names("epochs") if name.startswith(prefix)]
+    for model in models:
+        store.root.delete(promotion_request(epoch, model))
+    return models
 
 
 def announce_address(store: Store, epoch: int, address: str) -> None:

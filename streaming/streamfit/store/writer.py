@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from streamfit.config.settings import CheckpointSettings
 from streamfit.protocol.disks import CHECKPOINT, PROBE_BYTES
 from streamfit.protocol.errors import Superseded
+from streamfit.protocol.training import BASE
 from streamfit.store.cleaning import Cleaner, written_up_to
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest, ModelRecord, Part
@@ -25,12 +26,12 @@ Parts = Mapping[str, bytes | Iterable[bytes]]
 
 
 class Snapshot(Protocol):
-    """A frozen copy of the model's state, which a commit reads from wherever it lies."""
+    """A frozen copy of the models' states, which a commit reads from wherever it lies."""
 
-    model: ModelRecord
+    models: Mapping[str, ModelRecord]
 
-    def contents(self) -> Parts:
-        """The parts from their start. Reading them raises ClusterError if the copy is lost."""
+    def contents(self, model: str) -> Parts:
+        """That model's parts from their start. Reading them raises ClusterError if the copy is lost."""
 
     def release(self, commit: Manifest) -> None:
         """Frees the copy, now that it is durable. It must not raise."""
@@ -63,29 +64,33 @@ class Writer:
     def commit(
         self, manifest: Manifest, state: Snapshot | Parts | None = None, rejects: Sequence[Any] = ()
     ) -> Manifest:
-        """Makes `manifest` the head's successor. Unless `state` is a full checkpoint, it keeps the parts that it names.
+        """Makes `manifest` the head's successor. A model keeps the parts that it names, unless `state` has a full one.
 
         After a failure and `reload`, it may be called again with the same snapshot.
         """
         if state is None or isinstance(state, Mapping):
-            return self._commit(manifest, state or {}, rejects)
-        manifest = self._commit(manifest.model_copy(update={"model": state.model}), state.contents(), rejects)
+            return self._commit(manifest, {manifest.name: state} if state else {}, rejects)
+        for name, model in state.models.items():
+            manifest = manifest.with_account(name, model=model)
+        manifest = self._commit(manifest, {name: state.contents(name) for name in state.models}, rejects)
         state.release(manifest)
         return manifest
 
-    def _commit(self, manifest: Manifest, parts: Parts, rejects: Sequence[Any]) -> Manifest:
+    def _commit(self, manifest: Manifest, states: Mapping[str, Parts], rejects: Sequence[Any]) -> Manifest:
         if not self.head_is_known:
             raise RuntimeError("The last commit's outcome is unknown until the writer is reloaded.")
         self._cleaner.sweep(self.head)
         self.head_is_known = False
         sequence = self.head.sequence + 1
         stem = f"{sequence:012}-{self.epoch}-{uuid.uuid4().hex[:8]}"
-        named = ({} if "model" in parts else manifest.parts) | self._write_parts(stem, parts)
+        for name, parts in states.items():
+            earlier = {} if "model" in parts else manifest.accounts[name].parts
+            written = self._write_parts(stem if name == BASE else f"{stem}-{name}", parts)
+            manifest = manifest.with_account(name, parts=earlier | written)
         update = {
             "sequence": sequence,
             "parent": self.head.sequence or None,
             "epoch": self.epoch,
-            "parts": named,
             "rejects": self._write_rejects(stem, rejects) if rejects else None,
             "time": time.time(),
         }

@@ -1,23 +1,29 @@
-"""The node program that trains a Keras model."""
+"""The node program that trains Keras models."""
 
 from __future__ import annotations
 
+import random
 import tempfile
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow as tf
 
+from streamfit.learning import keras_compat
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model, check_arguments, refuse_own_step, takes_features
-from streamfit.learning.warm_start import load_weights
+from streamfit.learning.objective import objective_name
+from streamfit.learning.warm_start import warm_start
 from streamfit.protocol.features import Features
+from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.schema import Fields, LabelLayout, from_fields
-from streamfit.worker.training import BoundModel, Training
+from streamfit.worker.trainee import BoundModel, Trainee
+from streamfit.worker.training import Training
 
 if TYPE_CHECKING:
     from streamfit.worker.server import Runner
@@ -32,19 +38,24 @@ _TRANSIENT = (
 )
 
 
-class KerasTraining(Training):
-    """Sets TensorFlow up, and builds the user's model and its learner."""
+class KerasTrainee(Trainee):
+    """Builds the user's model and its learner."""
 
-    def __init__(self, runner: Runner) -> None:
-        super().__init__(runner)
-        tempfile.tempdir = str(runner.folder)  # AutoGraph removes its files only at an exit that is not a kill
-        tf.config.threading.set_intra_op_parallelism_threads(runner.config.threads)
-        tf.config.threading.set_inter_op_parallelism_threads(runner.config.threads)
-        for gpu in tf.config.list_physical_devices("GPU"):
-            tf.config.experimental.set_memory_growth(gpu, True)
+    _globals: tuple[Any, Any, Any] | None = None
 
-    def is_transient(self, error: BaseException) -> bool:
-        return isinstance(error, _TRANSIENT)
+    def pause(self) -> None:
+        self._globals = keras_compat.session(), random.getstate(), np.random.get_state()
+
+    def resume(self) -> None:
+        if self._globals:
+            session, python, numpy = self._globals
+            keras_compat.resume_session(session)
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+    def retire(self) -> None:
+        super().retire()
+        self._model = None
 
     def build(self) -> bool:
         job = self.job
@@ -62,12 +73,30 @@ class KerasTraining(Training):
         model = self._model if features is None else build()
         self._model, signature = bind(model, build, from_fields(fields), settings, features)
         learner = Learner(self._model, signature, fields, settings, self._group, sync_every, features)
-        return learner, BoundModel(replace(signature, layout=LabelLayout()), learner.record)
+        self._signature, objective = signature, objective_name(self._model, settings.batch_size)
+        return learner, BoundModel(replace(signature, layout=LabelLayout()), learner.record, objective)
 
-    def warm_start(self, keras_file: Path) -> None:
-        load_weights(self._model, keras_file)
+    def warm_start(self, keras_file: Path) -> MigrationPlan | None:
+        return warm_start(self._model, self._signature, keras_file, self.learner.migrate)
 
     def _new_model(self, features: Features | None) -> Any:
         model = build_model(self._builder, self.job.settings.model, features)
         refuse_own_step(model, self._group.size, self.job.settings.cluster.sync_every)
         return model
+
+
+class KerasTraining(Training):
+    """Sets TensorFlow up."""
+
+    trainee = KerasTrainee
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        tempfile.tempdir = str(runner.folder)  # AutoGraph removes its files only at an exit that is not a kill
+        tf.config.threading.set_intra_op_parallelism_threads(runner.config.threads)
+        tf.config.threading.set_inter_op_parallelism_threads(runner.config.threads)
+        for gpu in tf.config.list_physical_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+
+    def is_transient(self, error: BaseException) -> bool:
+        return isinstance(error, _TRANSIENT)

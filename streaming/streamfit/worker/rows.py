@@ -19,8 +19,10 @@ _STRING_BYTES = 64
 class RowQueue:
     """A node's rows in training order. Batches are read only when wanted, so that spilled ones stay on disk."""
 
-    def __init__(self, columns: Sequence[Column]) -> None:
+    def __init__(self, columns: Sequence[Column], places: Sequence[int] | None = None) -> None:
+        """`places` says where the batches have these columns, if they have others too."""
         self._columns = columns
+        self._places = places or range(len(columns))
         self._splits: deque[Iterator[pa.RecordBatch]] = deque()
         self._rest: pa.RecordBatch | None = None
 
@@ -36,7 +38,7 @@ class RowQueue:
             count -= batches[-1].num_rows
         arrays: list[np.ndarray | Texts] = []
         lengths = []
-        for index, column in enumerate(self._columns):
+        for index, column in zip(self._places, self._columns, strict=True):
             pieces = [batch.column(index) for batch in batches]
             if column.ragged:
                 lengths.append(np.concatenate([np.empty(0, np.int32), *(steps_of(each, column) for each in pieces)]))

@@ -50,9 +50,9 @@ class Snapshots:
 class ReceivedFiles:
     """The parts or the `warm_start` file that the driver has sent. They lie on disk, to be read a tensor at a time."""
 
-    def __init__(self, scratch: Path) -> None:
+    def __init__(self, scratch: Path, model: str) -> None:
         self._scratch = scratch
-        self.folder = scratch / "received"
+        self.folder = scratch / f"received-{model}"
 
     def handlers(self) -> Handlers:
         return {WriteFile: self._write, DeleteFiles: lambda _: shutil.rmtree(self.folder, ignore_errors=True)}

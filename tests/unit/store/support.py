@@ -12,7 +12,7 @@ OPERATIONS = ("names", "walk", "info", "read", "pieces", "create", "publish", "d
 
 
 def settings(**keys):
-    return CheckpointSettings(path="unused", **keys)
+    return CheckpointSettings(**{"path": "unused", "keep_older": 0} | keys)
 
 
 def writer_of(root, **keys):

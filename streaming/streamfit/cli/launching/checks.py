@@ -16,8 +16,11 @@ from streamfit.cluster.jobs import cancellable
 from streamfit.cluster.slots import await_slots, count_slots
 from streamfit.config.job import Job
 from streamfit.config.sources import KafkaSource
+from streamfit.engine.coordinator import Purpose
 from streamfit.engine.destinations import require_writable
+from streamfit.engine.fitting import initialize
 from streamfit.engine.loader import BatchLoader
+from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError
 from streamfit.serving import gate
@@ -26,6 +29,7 @@ from streamfit.serving.versions import card_of
 from streamfit.sources.batch import Batch
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.files.directory import files_at, is_finished, open_directory
+from streamfit.sources.replayable import ReplayableSource
 from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
@@ -62,6 +66,8 @@ class Checks:
             ("versions", self._versions, {"slots"}),
             ("model", self._model, {"checkpoint", "versions"}),
             ("source", self._source, {"checkpoint"}),
+            *([("backfill", self._backfill, {"checkpoint"})] if self._job.backfill else []),
+            *([("challengers", self._challengers, {"model", "source"})] if self._job.challengers else []),
             ("loop", self._loop, {"model"}),
             ("export", self._export, {"model"}),
         ]
@@ -129,26 +135,52 @@ class Checks:
         return "the executors have " + ", ".join(f"{name} {ours[name]}" for name in ours if name != "host")
 
     def _model(self) -> str:
-        builder = self._job.code(self._job.builder, "model.builder")
-        self._workers = Workers(self._context, builder, self._settings, self._store, self._halt)
+        self._workers = Workers(self._context, self._job.lineup(), self._store, self._halt)
         self._workers.require_warm_start(self._head)
-        self._head = self._store.latest(self._workers.restore)
-        if self._workers.takes_features and not self._head.model:
+        self._head = reconciled(self._store.latest(self._workers.restore), self._workers.lineup)
+        self._champion = self._workers.models[self._head.name]
+        if self._champion.takes_features and not self._head.model:
             return "its builder loads on every node, and takes the features of the source's first records"
         return "it builds on every node" + (", and fits the checkpoint" if self._head.model else "")
 
     def _source(self) -> Finding:
         """Reads the oldest input, and scores it."""
-        source = self._job.loaded_source()
+        return self._with_sample(self._score, of_history=False)
+
+    def _backfill(self) -> Finding:
+        return self._with_sample(self._score, of_history=True)
+
+    def _challengers(self) -> Finding:
+        return self._with_sample(self._enter_challengers, of_history=True)
+
+    def _with_sample(self, use: Callable[[Batch, Manifest], Finding], of_history: bool) -> Finding:
+        """`of_history` takes the backfill's files for as long as any are left."""
+        job, source = self._job, self._job.source
         if not isinstance(source, KafkaSource):
             source = source.model_copy(update={"max_files_per_batch": self._sample_files(source.path)})
-        attached = Attachment(None, source, True, self._settings.model.deterministic)
+        attached = Attachment.loaded(
+            None, source, job.backfill, job.file.parent, True, self._settings.model.deterministic
+        )
         stream = choose_source(self._spark, attached, self._store, self._head.position.generation)
         try:
             stream.validate(self._head)
-            return self._score(batch, self._head) if (batch := stream.sample(self._head)) else NO_RECORDS
+            if isinstance(stream, ReplayableSource) and not of_history:
+                stream.backfill = None
+            batch = stream.sample(self._head)
+            return use(batch, self._head) if batch else NO_RECORDS
         finally:
             stream.stop()
+
+    def _enter_challengers(self, batch: Batch, head: Manifest) -> Finding:
+        workers = self._workers
+        assert workers is not None
+        BatchLoader(self._context, self._settings, workers, self._halt).load(batch, head, Purpose.COUNT, True)
+        if workers.retired:
+            raise ModelError(" ".join(f"{name}: {reason}" for name, reason in workers.retired.items()))
+        retired = [name for name, each in head.challengers.items() if each.retired]
+        if retired:
+            return Finding(f"{', '.join(retired)} will stay retired until its keys are edited", is_warning=True)
+        return Finding("each builds on every node, and fits the source")
 
     def _score(self, batch: Batch, head: Manifest) -> Finding:
         if "model" not in self._passed:
@@ -168,8 +200,7 @@ class Checks:
     def _loop(self) -> Finding | str | None:
         if not self._has_model():
             return _UNTRIED if "source" in self._passed else None
-        assert self._workers is not None
-        choice = self._workers.choose_loop()
+        choice = self._champion.choose_loop()
         is_denied = self._job.settings.model.xla is True and not choice.xla
         return Finding(str(choice), is_warning=True) if is_denied else str(choice)
 
@@ -177,12 +208,9 @@ class Checks:
         """Exports the model that the nodes hold, so it needs no commit. Only a job that publishes depends on it."""
         if not self._has_model():
             return _UNTRIED if "source" in self._passed else None
-        workers = self._workers
-        assert workers is not None
-        snapshot = workers.snapshot(NOTHING)
-        builder = self._job.code(self._job.builder, "model.builder")
+        snapshot, spec = self._champion.snapshot(NOTHING), self._champion.spec
         try:
-            with exported(snapshot.model, snapshot.contents(), builder, self._settings, card_of(self._head)):
+            with exported(snapshot.model, snapshot.contents(), spec.builder, spec.settings, card_of(self._head)):
                 return Finding("the model can be written as a SavedModel")
         except (ConfigError, ModelError) as error:
             if self._settings.publish:
@@ -192,10 +220,10 @@ class Checks:
     def _has_model(self) -> bool:
         """Whether the nodes hold a model. One that declares its inputs needs no record for that."""
         assert self._workers is not None
-        if self._workers.model is None and "source" in self._passed and not self._workers.takes_features:
+        if self._champion.record is None and "source" in self._passed and not self._champion.takes_features:
             with suppress(ConfigError, InputError, ModelError):
-                self._workers.initialize_model({})
-        return self._workers.model is not None
+                initialize(self._workers, self._champion, {})
+        return self._champion.record is not None
 
     def _sample_files(self, path: str) -> int:
         """How many of the oldest files to try: the first alone may be unlike the rest."""

@@ -28,7 +28,7 @@ def check(file: Path, verbose: bool) -> None:
     from streamfit.cli.launching.checks import Checks
 
     job = load_job(file)
-    job.code(job.builder, "model.builder")
+    job.lineup()
     _say("ok", "job file", "its keys are sound, and its code is there")
     show_messages(verbose)
     failed = []

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from streamfit.config.job import Job
+from streamfit.config.lineup import section_of
 from streamfit.config.sources import KafkaSource
 from streamfit.protocol.errors import ConfigError
 
@@ -46,20 +47,20 @@ def write_launcher(files: Mapping[str, bytes]) -> Path:
 def files_to_ship(job: Job) -> dict[str, bytes]:
     """The job file, its code and the small files that it names by relative paths. Secrets are never shipped."""
     folder = job.file.parent.resolve()
-    places = {"checkpoint.path": job.settings.checkpoint.path, "source.path": getattr(job.source, "path", None)}
-    if publish := job.settings.publish:
-        places |= {"publish.path": publish.path, "publish.holdout": publish.holdout}
+    places = ("checkpoint.path", "source.path", "source.archive", "backfill.path", "publish.path", "publish.holdout")
     for key in (key for key in places if key in job.relative_paths):
         raise ConfigError(
             f"{key} is relative to the job file, and in cluster mode the driver is on another host. Use a Hadoop "
             "path such as hdfs:///..., or file:///... for a directory that every host mounts."
         )
     paths = []
-    for key, reference in (("model.builder", job.builder), ("source.transform", job.source.transform)):
-        if isinstance(reference, str) and (sources := getattr(job.code(reference, key), "sources", None)):
+    lineup = job.lineup()
+    for code in (*(spec.builder for spec in lineup.values()), *job.transforms()):
+        if sources := getattr(code, "sources", None):
             paths += [Path(sources.folder or "", name).resolve() for name in sources.files]
-    if "model.warm_start" in job.relative_paths:
-        paths.append(Path(str(job.settings.model.warm_start).removeprefix("file:")))
+    for name, spec in lineup.items():
+        if f"{section_of(name)}.warm_start" in job.relative_paths:
+            paths.append(Path(str(spec.settings.model.warm_start).removeprefix("file:")))
     if isinstance(job.source, KafkaSource):
         security = job.source.security
         public = [security.ca_file, security.certificate_file if security.key_file else None]

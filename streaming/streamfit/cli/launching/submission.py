@@ -59,7 +59,10 @@ def submission(job: Job, options: Sequence[str], packed: str | None, action: Seq
     elif not ({"spark.pyspark.python"} & known.keys() or os.environ.get("PYSPARK_PYTHON") or master.startswith("k8s")):
         conf["spark.pyspark.python"] = sys.executable
     conf |= kafka_conf(job, defaults | conf)
-    job.code(job.builder, "model.builder")  # a wrong path is refused here, not on the cluster
+    job.lineup()  # a wrong path is refused here, not on the cluster
+    if remote:  # the driver reads the job file again, on a host that has not got this environment
+        prefix = "spark.kubernetes.driverEnv" if master.startswith("k8s") else "spark.yarn.appMasterEnv"
+        conf = {f"{prefix}.{name}": value for name, value in job.variables.items()} | conf
     launcher = write_launcher(files_to_ship(job) if remote else {})
     flags = [
         word

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from streamfit.store.manifest import PATIENCE_STEPS, BaselineWatch
+from streamfit.store.watches import PATIENCE_STEPS, BaselineWatch
 
 FACTOR = 3
 _BLOCK_STEPS = 100

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from streamfit.store.manifest import Cusum, Drift, Manifest
+from streamfit.store.manifest import Manifest
+from streamfit.store.watches import Cusum, Drift
 
 OBSERVATION_ROWS = 256
 """Minibatches are pooled up to this, so that an observation is near normal."""

@@ -12,7 +12,8 @@ from streamfit.protocol.errors import InputError
 from streamfit.protocol.splits import Key, Place, SplitReport, last_blocks
 from streamfit.sources.batch import Batch
 from streamfit.sources.files.batch import FileBatch
-from streamfit.store.manifest import Manifest, RecentRejects, RejectWindow
+from streamfit.store.manifest import Manifest
+from streamfit.store.watches import RecentRejects, RejectWindow
 from streamfit_connectors.records.contract import Cause
 
 _UNCOUNTED = (Cause.TOMBSTONE, Cause.LOST_FILE)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from streamfit.store.manifest import RejectWindow
+from streamfit.store.watches import RejectWindow
 
 RECORDS = 1000
 FILES = 10

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from streamfit.config.settings import ModelSettings
 from streamfit.protocol.training import TrainingReport
-from streamfit.store.manifest import LossLevel
+from streamfit.store.watches import LossLevel
 
 _CHANCE_DEVIATIONS = 4
 """A few rows can have a high loss by chance."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,6 +15,7 @@ from streamfit.ingest.files import FileSplit
 from streamfit.ingest.routing import BatchRouting, Key, SplitReport
 from streamfit.protocol.errors import ClusterError
 from streamfit.protocol.ranges import InputFile, Position
+from streamfit.sources.batch import Batch
 from streamfit.sources.decoding import DecodedBatch, Decoding
 from streamfit.sources.files.contents import contents, local_tasks
 from streamfit.sources.frames import for_each_partition
@@ -26,6 +28,8 @@ from streamfit_connectors.records.partitions import partition_columns, partition
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
+
+log = logging.getLogger("streamfit")
 
 DRIVER_BYTES = 1 << 20
 """The driver decodes a batch up to this size itself, in less time than Spark takes to run a job."""
@@ -161,6 +165,12 @@ class FileBatch(DecodedBatch):
                 raise ClusterError(f"Spark did not read {split.name}.")
         super().require_complete(reports)
 
+    def files_rejected_whole(self, reports: Mapping[Key, SplitReport]) -> list[str]:
+        samples = (each for report in (self.own_rejects, *reports.values()) for each in report.sample)
+        whole = (each for each in samples if each.position is None and each.cause not in (Cause.EMPTY, Cause.LOST_FILE))
+        uris = {self.origin(each.place, None, reports) for each in whole}
+        return [each.name for each in self.position.files if f"{self._folder.uri}/{each.name}" in uris]
+
     def origin(self, place: Any, position: int | None, reports: Mapping[Key, SplitReport]) -> str:
         if not isinstance(place, int):
             return super().origin(place, position, reports)
@@ -171,3 +181,12 @@ class FileBatch(DecodedBatch):
             report = reports.get((earlier, DECODED)) or reports.get((earlier,))
             position += report.consumed if report else 0
         return f"{split.name}, {self._decoding.decoder.position_unit} {position + 1}"
+
+
+def logged_batch(position: Position, decoding: Decoding, head: Manifest, spark: SparkSession, folder: Folder) -> Batch:
+    """Plans the files of a logged range."""
+    batch = FileBatch(position, decoding, head, spark, folder, [file.name for file in position.files])
+    for was, now in zip(position.files, batch.position.files, strict=True):
+        if now.size not in (was.size, None):
+            log.warning("%s/%s has changed since it was listed, and is read as it is now.", folder.uri, now.name)
+    return batch

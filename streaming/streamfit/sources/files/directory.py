@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from streamfit.protocol.errors import ConfigError
-from streamfit.protocol.ranges import Position
-from streamfit.sources.files.tables import TableGuard, current_files, find_tables
+from streamfit.sources.files.tables import current_files, find_tables
 from streamfit_connectors.filesystems.contract import Folder, is_hidden
 from streamfit_connectors.filesystems.locations import open_folder, relative_to, without_globs
 from streamfit_connectors.spark.logs import QueryLog
@@ -24,16 +23,18 @@ def is_finished(name: str) -> bool:
     return not name.endswith(UNFINISHED) and not any(map(is_hidden, name.split("/")))
 
 
-def open_directory(spark: SparkSession, path: str, root: Folder) -> Folder:
+def open_directory(spark: SparkSession, path: str, root: Folder, section: str = "source") -> Folder:
     try:
         folder = open_folder(path, spark.sparkContext)
         if folder.info("") is None:
-            raise ConfigError(f"source.path: {folder.uri} does not exist. Create the directory, or correct the path.")
+            raise ConfigError(
+                f"{section}.path: {folder.uri} does not exist. Create the directory, or correct the path."
+            )
         folder.names()
     except OSError as error:
-        raise ConfigError(f"source.path: {path} cannot be listed as a directory: {error}") from None
+        raise ConfigError(f"{section}.path: {path} cannot be listed as a directory: {error}") from None
     if f"{root.uri}/".startswith(f"{folder.uri}/") and is_finished(root.uri.removeprefix(folder.uri)):
-        raise ConfigError(f"The checkpoint {root.uri} lies inside the source, and would be read as input. Move it.")
+        raise ConfigError(f"The checkpoint {root.uri} lies inside the {section}, and would be read as input. Move it.")
     return folder
 
 
@@ -50,14 +51,6 @@ def files_at(spark: SparkSession, location: str, what: str) -> tuple[Folder, lis
     if not names:
         raise ConfigError(f"{what} {location} is neither a file nor a directory with files.")
     return folder, names
-
-
-def oldest_files(folder: Folder, guard: TableGuard) -> list[str]:
-    """Returns the files that a new job would train, in that order."""
-    files = folder.walk()
-    return guard.admit(
-        sorted(filter(is_finished, files), key=lambda name: (files[name].modified_ms, name)), Position()
-    )[0]
 
 
 def listing_stream(spark: SparkSession, folder: Folder, max_files: int | None) -> DataFrame:

@@ -6,20 +6,22 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, takewhile
 from typing import TYPE_CHECKING
 
 from streamfit.config.sources import DirectorySource
-from streamfit.protocol.errors import ConfigError
+from streamfit.protocol.errors import ConfigError, StreamfitError
 from streamfit.protocol.ranges import RANGE_LOG, InputFile, Position
 from streamfit.sources.batch import Batch, PendingBatch
 from streamfit.sources.contract import ADOPT
 from streamfit.sources.decoding import Decoding
-from streamfit.sources.files.batch import FileBatch, input_file, look_up
-from streamfit.sources.files.directory import is_finished, listed_files, listing_stream, oldest_files
+from streamfit.sources.files.backfill import Backfill
+from streamfit.sources.files.batch import FileBatch, input_file, logged_batch, look_up
+from streamfit.sources.files.cleaning import DirectoryCleaner
+from streamfit.sources.files.directory import listed_files, listing_stream
 from streamfit.sources.files.lag import DirectoryLagProbe
+from streamfit.sources.files.selection import Selection
 from streamfit.sources.files.tables import RECHECK_SECONDS, TableGuard, commit_states, find_tables
-from streamfit.sources.query import query_log
+from streamfit.sources.query import Query, query_log
 from streamfit.sources.replayable import ReplayableSource
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
@@ -31,8 +33,8 @@ if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
 
 log = logging.getLogger("streamfit")
-_BACKLOG_FILES, _BACKLOG_BYTES = 100, 16 << 20
-"""Unless the job sets a limit, a batch from a backlog of more files takes as many as fit in these bytes."""
+FILES_FORGOTTEN = 1000
+"""The fewest cleaned files for which the logs are cut and the query is started anew."""
 _FILES_OF_A_TRIGGER = 1000
 """Spark lists about this many at a time, for several batches. Its planning and logs cost more than a small batch."""
 
@@ -49,14 +51,17 @@ class FileSource(ReplayableSource):
         trigger: float | None,
         folder: Folder,
         settings: DirectorySource,
+        backfill: Backfill | None,
     ) -> None:
-        super().__init__(spark, decoding, store, generation, trigger)
+        super().__init__(spark, decoding, store, generation, trigger, backfill)
         if folder.local_path(""):  # a Spark job would look at the files that a trigger has listed
             self._spark.conf.set("spark.sql.sources.parallelPartitionDiscovery.threshold", str(2**31 - 1))
         self.name = folder.uri
         self._folder = folder
-        self._max_files = settings.max_files_per_batch
-        self._batches_grow = "max_files_per_batch" not in settings.model_fields_set
+        self._selection = Selection(settings)
+        self._cleaner = None if settings.clean == "off" else DirectoryCleaner(spark, folder, settings, self.ranges)
+        self._history: set[str] = set()
+        """The files of the backfill that also lie in this directory."""
         self._log = query_log(store.root, generation)
         self._logged: dict[str, tuple[int, int]] = {}
         """Each file of the range log, with its batch and its date."""
@@ -66,43 +71,57 @@ class FileSource(ReplayableSource):
         self._next_recheck = 0.0
         self._guard = TableGuard(find_tables(spark, folder), folder, lambda _: self._logged)
         committed = commit_states(spark, folder, may_follow_sink=True)
-        self.lag_probe = DirectoryLagProbe(folder, is_finished, self._trained_by, committed)
+        self.lag_probe = self._with_backfill(DirectoryLagProbe(folder, self._accepts, self._trained_by, committed))
 
     def validate(self, head: Manifest) -> None:
         super().validate(head)
         if head.position.batch is not None and not self.ranges.reaches(head.position.batch):
             self._files_before_range_log(head.position)
+        if self._cleaner:
+            self._cleaner.validate()
 
-    def sample(self, head: Manifest) -> Batch | None:
-        names = oldest_files(self._folder, self._guard)[: self._max_files]
+    def sample_of_stream(self, head: Manifest, is_latest: bool) -> Batch | None:
+        names = self._selection.listed(self._folder, self._guard)[:: -1 if is_latest else 1][
+            : self._selection.max_files
+        ]
         return FileBatch(Position(), self._decoding, head, self._spark, self._folder, names) if names else None
 
     def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
         position = head.position
-        ranges = self.ranges.open(token, position, self.name, 0)
+        ranges = self._open_log(head, token, 0)
         if not ranges and position.batch is None:
             self._log.delete()  # it may have listed another directory
         elif not ranges or ranges[-1].next_batch < position.next_batch:
             ranges = [self._files_before_range_log(position)]
             self.ranges.append(ranges[0], first=0)
         for each in ranges:
-            self._note(each)
-        return self._backlog(head, ranges)
+            self._note_history(each.source, each.files) if each.backfill else self._note(each)
+        backlog = self._backlog(head, ranges)
+        if self.backfill:
+            self._note_history(self.backfill.name, self.backfill.files)
+        if self._cleaner:
+            commits = (each for each in self._store.history() if each.position.generation == position.generation)
+            self._cleaner.resume([*commits, head], token)
+        return backlog
 
     def plan(self, position: Position, head: Manifest) -> Batch:
-        names = [file.name for file in position.files]
-        batch = FileBatch(position, self._decoding, head, self._spark, self._folder, names)
-        for was, now in zip(position.files, batch.position.files, strict=True):
-            if now.size not in (was.size, None):
-                log.warning("%s/%s has changed since it was listed, and is read as it is now.", self.name, now.name)
-        return batch
+        return logged_batch(position, self._decoding, head, self._spark, self._folder)
 
-    def poll(self) -> bool:
+    def committed(self, head: Manifest) -> None:
+        if self._cleaner:
+            self._cleaner.committed(head)
+
+    def stop(self) -> None:
+        super().stop()
+        if self._cleaner:
+            with suppress(StreamfitError):  # another driver has taken over
+                self._cleaner.clean(is_last=True)
+
+    def _poll_stream(self, query: Query) -> bool:
         try:
-            has_ended = super().poll()
+            has_ended = query.has_ended()
         except Exception:
-            assert self._query is not None
-            if self._query.failed_at_once:
+            if query.failed_at_once:
                 self._discard_checkpoint("Spark could not go on from it")
             raise
         if self._unsubmitted:
@@ -113,9 +132,39 @@ class FileSource(ReplayableSource):
             with self._planning, suppress(OSError):  # lag shows it, and the next look may succeed
                 if self._guard.has_ready(self._last):  # a table's commit gives Spark no new file
                     self._submit_files(())
+        # A query that is to end with the present backlog would take up later files if it began again.
+        if self._clean() and self._trigger is not None:
+            self.start(self._submit)
         return has_ended
 
+    def _clean(self) -> bool:
+        """Cleans what is due, and returns whether it is time to forget the files that have gone."""
+        if not self._cleaner:
+            return False
+        self._cleaner.clean()
+        return self._cleaner.files_done >= max(FILES_FORGOTTEN, len(self._logged) // 2)
+
+    def _forget_cleaned(self, cleaner: DirectoryCleaner) -> None:
+        """No query may be running, as it could have listed one of them before it went."""
+        self._log.delete()
+        present = self._folder.walk()
+
+        def still_there(batch: int) -> list[InputFile]:
+            files = [
+                InputFile(name=name, size=None, modified_ms=modified_ms, is_spared=name in cleaner.spared)
+                for name, (next_batch, modified_ms) in self._logged.items()
+                if next_batch <= batch and name in present
+            ]
+            history = sorted(self._history & present.keys())
+            return files + [InputFile(name=name, size=None, modified_ms=0, is_spared=True) for name in history]
+
+        until = self.ranges.summarise(cleaner.until, still_there)
+        self._logged = {name: each for name, each in self._logged.items() if each[0] > until or name in present}
+        cleaner.forget(self._logged)
+
     def _open_stream(self) -> tuple[DataFrame, QueryLog]:
+        if self._cleaner and self._clean():
+            self._forget_cleaned(self._cleaner)
         try:
             self._read_to = self._log.listed_through()
             listed = listed_files(self._log, self._folder, -1, self._read_to)
@@ -125,9 +174,10 @@ class FileSource(ReplayableSource):
         self._unsubmitted = self._new(listed)  # Spark's checkpoint is ahead of the range log
         # Or it is far behind, and would take many triggers for files that are only to be passed over.
         unlisted = self._logged.keys() - listed.keys()
-        limit = self._max_files * -(-_FILES_OF_A_TRIGGER // self._max_files)
+        limit = self._selection.max_files * -(-_FILES_OF_A_TRIGGER // self._selection.max_files)
         is_far_behind = len(unlisted) > limit and len(unlisted & self._folder.walk().keys()) > limit
-        return listing_stream(self._spark, self._folder, None if is_far_behind else limit), self._log
+        takes_all = is_far_behind or self._selection.is_by_path or bool(self._history)  # Spark's own order is by date
+        return listing_stream(self._spark, self._folder, None if takes_all else limit), self._log
 
     def _discover(self, log: QueryLog, number: int, frame: DataFrame) -> None:
         end = log.file_offset(number)
@@ -137,25 +187,22 @@ class FileSource(ReplayableSource):
 
     def _submit_new(self, listed: dict[str, int]) -> None:
         earlier, self._unsubmitted = self._unsubmitted, {}
-        for group in (earlier, listed):
-            waiting = [name for name, _ in sorted(self._new(group).items(), key=lambda file: file[::-1])]
+        for group in [earlier | listed] if self._selection.is_by_path else [earlier, listed]:
+            waiting = self._selection.ordered(self._new(group))
             while waiting:
-                count = self._batch_length(waiting)
+                sizes = (info.size if (info := look_up(self._folder, name)) else 0 for name in waiting)
+                count = self._selection.batch_length(len(waiting), sizes)
                 self._submit_files(waiting[:count])
                 del waiting[:count]
 
-    def _batch_length(self, waiting: Sequence[str]) -> int:
-        """Returns how many of the waiting files the next batch takes."""
-        if not self._batches_grow or len(waiting) <= _BACKLOG_FILES:
-            return self._max_files
-        sizes = (info.size if (info := look_up(self._folder, name)) else 0 for name in waiting)
-        return max(sum(1 for _ in takewhile(lambda size: size <= _BACKLOG_BYTES, accumulate(sizes))), self._max_files)
+    def _accepts(self, name: str) -> bool:
+        return self._selection.accepts(name) and name not in self._history
 
     def _new(self, listed: dict[str, int]) -> dict[str, int]:
         """No glob keeps Spark out of a folder such as `_metadata`. A name outside the folder is reported as lost."""
         deferred = set(self._last.deferred)
-        wanted = (name for name in listed if is_finished(name) or name.startswith("/"))
-        return {name: listed[name] for name in wanted if name not in self._logged and name not in deferred}
+        unread = (name for name in listed if name not in self._logged and name not in deferred)
+        return {name: listed[name] for name in unread if self._accepts(name) or name.startswith("/")}
 
     def _submit_files(self, listed: Sequence[str]) -> None:
         names, deferred = self._guard.admit(listed, self._last)
@@ -166,6 +213,12 @@ class FileSource(ReplayableSource):
 
     def _note(self, position: Position) -> None:
         self._logged.update((file.name, (position.next_batch, file.modified_ms)) for file in position.files)
+        if self._cleaner:
+            self._cleaner.note(position)
+
+    def _note_history(self, source: str | None, files: Sequence[InputFile]) -> None:
+        uris = (f"{source}/{file.name}" for file in files)
+        self._history.update(uri.removeprefix(f"{self.name}/") for uri in uris if uri.startswith(f"{self.name}/"))
 
     def _trained_by(self, head: Position, name: str) -> int | None:
         next_batch, modified_ms = self._logged.get(name, (None, None))

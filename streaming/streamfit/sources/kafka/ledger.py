@@ -17,7 +17,7 @@ from streamfit.protocol.ranges import Position
 from streamfit.protocol.splits import Key, Span, SplitReport
 from streamfit.sources.batch import Batch
 from streamfit_connectors.kafka.broker import Broker
-from streamfit_connectors.kafka.errors import BrokerError, BrokerRefused
+from streamfit_connectors.kafka.errors import BrokerError, BrokerRefused, KafkaSetupError
 from streamfit_connectors.kafka.offsets import Offsets, Partition, format_offsets, parse_offsets
 from streamfit_connectors.kafka.subscription import Subscription
 from streamfit_connectors.spark.logs import QueryLog
@@ -240,11 +240,25 @@ class TopicLedger:
 
     @contextmanager
     def _asking(self) -> Iterator[Broker]:
-        try:
-            with self._lock:
-                yield self._broker
-        except BrokerError as error:
-            raise (ConfigError if isinstance(error, BrokerRefused) else SourceError)(str(error)) from None
+        with broker_errors(), self._lock:
+            yield self._broker
+
+
+@contextmanager
+def broker_errors() -> Iterator[None]:
+    try:
+        yield
+    except BrokerError as error:
+        raise (ConfigError if isinstance(error, BrokerRefused) else SourceError)(str(error)) from None
+
+
+@contextmanager
+def usable_settings() -> Iterator[None]:
+    """Secrets are read again for each query and each replay, and their files may have gone since the start."""
+    try:
+        yield
+    except KafkaSetupError as error:
+        raise ConfigError(str(error)) from None
 
 
 def count_lost(subscription: Subscription, deleted: Mapping[Partition, range]) -> int:

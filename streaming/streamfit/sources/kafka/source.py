@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from streamfit.config.sources import KafkaSource
 from streamfit.ingest.kafka import MESSAGE_COLUMNS
-from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.ranges import Position
 from streamfit.sources.batch import Batch, PendingBatch
 from streamfit.sources.decoding import Decoding
+from streamfit.sources.files.backfill import Backfill
 from streamfit.sources.kafka.batch import MessageBatch
 from streamfit.sources.kafka.lag import TopicLagProbe
-from streamfit.sources.kafka.ledger import SparkOffsets, TopicLedger, mark_of, offsets_in
+from streamfit.sources.kafka.ledger import SparkOffsets, TopicLedger, mark_of, offsets_in, usable_settings
 from streamfit.sources.replayable import ReplayableSource
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
-from streamfit_connectors.kafka.errors import KafkaSetupError
 from streamfit_connectors.kafka.offsets import Offsets, Partition
 from streamfit_connectors.kafka.reading import EARLIEST, read_ranges, read_stream
 from streamfit_connectors.kafka.subscription import Subscription
@@ -35,15 +33,6 @@ _SAMPLE_PARTITIONS = 8
 _SAMPLE_RECORDS = 1000
 
 
-@contextmanager
-def _usable_settings() -> Iterator[None]:
-    """Secrets are read again for each query and each replay, and their files may have gone since the start."""
-    try:
-        yield
-    except KafkaSetupError as error:
-        raise ConfigError(str(error)) from None
-
-
 class TopicSource(ReplayableSource):
     """Each query has a new checkpoint, and starts at the offsets where the range log ends."""
 
@@ -55,19 +44,20 @@ class TopicSource(ReplayableSource):
         generation: int,
         trigger: float | None,
         settings: KafkaSource,
+        backfill: Backfill | None,
     ) -> None:
-        super().__init__(spark, decoding, store, generation, trigger)
+        super().__init__(spark, decoding, store, generation, trigger, backfill)
         self._settings = settings
         self._has_schema_ids = bool(settings.schema_registry and settings.format == "avro")
         self._first: Offsets | None = None
         self._planned: Offsets = {}
         self._frames: dict[int | None, DataFrame] = {}
         """Spark's own frames for the newest ranges, which spare their first attempt a new connection."""
-        with _usable_settings():
+        with usable_settings():
             self._ledger = TopicLedger(Subscription.of(settings), self)
         self._schema = self._stream(None).schema
         self.name = self._ledger.source
-        self.lag_probe = TopicLagProbe(self._ledger, settings.group)
+        self.lag_probe = self._with_backfill(TopicLagProbe(self._ledger, settings.group))
 
     def first_offsets(self) -> Offsets | None:
         return self._first
@@ -81,30 +71,38 @@ class TopicSource(ReplayableSource):
         self._ledger.validate(head.position, self._settings.starting)
 
     def require_labels(self, labels: Sequence[str], head: Manifest) -> None:
-        if self._settings.starting == "earliest":  # or else the sample is not of what will be trained
+        if self.backfill or self._settings.starting == "earliest":  # or else the sample is not of what will be trained
             super().require_labels(labels, head)
 
-    def sample(self, head: Manifest) -> Batch | None:
-        filled = ((key, extent[:_SAMPLE_RECORDS]) for key, extent in sorted(self._ledger.extents().items()) if extent)
+    def sample_of_stream(self, head: Manifest, is_latest: bool) -> Batch | None:
+        part = slice(-_SAMPLE_RECORDS // 10, None) if is_latest else slice(_SAMPLE_RECORDS)
+        filled = ((key, extent[part]) for key, extent in sorted(self._ledger.extents().items()) if extent)
         if not (ranges := dict(islice(filled, _SAMPLE_PARTITIONS))):
             return None
         start, end = ({key: getattr(each, side) for key, each in ranges.items()} for side in ("start", "stop"))
         return MessageBatch(Position(start=mark_of(start), end=mark_of(end)), self._decoding, head, self._read(ranges))
 
     def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
-        ranges = self.ranges.open(token, head.position, self.name, head.position.next_batch)
+        ranges = self._open_log(head, token, 0 if head.position.is_in_backfill else head.position.next_batch)
         self._note_planned(ranges)
-        self._first = offsets_in(ranges[0].start) if ranges else None
+        self._first = next((offsets_in(each.start) for each in ranges if not each.backfill), None)
         return self._backlog(head, ranges)
 
     def plan(self, position: Position, head: Manifest) -> Batch:
         located = self._ledger.locate(position, head.position)
-        frame = self._frames.pop(position.batch, None) or self._read(located.readable)
+        left_out = [each.times_ms for each in head.exclusions if each.times_ms and each.covers(position.batch)]
+        frame = self._frames.pop(position.batch, None) or self._read(located.readable, left_out)
         return located.attach_to(MessageBatch(located.position, self._decoding, head, frame))
 
     def stop(self) -> None:
         super().stop()
         self._ledger.close()
+
+    def _pinned_start(self) -> Any:
+        if self._settings.starting != "latest":
+            return None
+        ends = {key: extent.stop for key, extent in self._ledger.extents().items()}
+        return mark_of(ends, self._ledger.topic_ids(ends))
 
     def _open_stream(self) -> tuple[DataFrame, QueryLog]:
         present = self._ledger.require_topics()
@@ -131,15 +129,19 @@ class TopicSource(ReplayableSource):
     def _note_planned(self, ranges: Sequence[Position]) -> None:
         self._planned = {key: offset for each in ranges for key, offset in offsets_in(each.end).items()}
 
-    @_usable_settings()
+    @usable_settings()
     def _stream(self, starting: Offsets | None) -> DataFrame:
         return self._wanted_columns(read_stream(self._spark, self._settings, self._has_schema_ids, starting))
 
-    @_usable_settings()
-    def _read(self, ranges: Mapping[Partition, range]) -> DataFrame:
+    @usable_settings()
+    def _read(self, ranges: Mapping[Partition, range], left_out: Sequence[tuple[int, int]] = ()) -> DataFrame:
+        """`left_out` has spans of the records' timestamps, in milliseconds."""
         if not ranges:
             return self._spark.createDataFrame([], self._schema)
-        return self._wanted_columns(read_ranges(self._spark, self._settings, self._has_schema_ids, ranges))
+        messages = read_ranges(self._spark, self._settings, self._has_schema_ids, ranges)
+        for start, end in left_out:
+            messages = messages.where(f"unix_millis(`timestamp`) not between {start} and {end - 1}")
+        return self._wanted_columns(messages)
 
     def _wanted_columns(self, messages: DataFrame) -> DataFrame:
         """A schema's id in a header goes before the value, where the decoders expect it."""
