@@ -39,9 +39,9 @@ def build(**options):
     return Tally(**options)
 
 
-def gated(folder):
+def gated(folder, **options):
     """As `models.gated_tally`."""
-    return Tally(on_step=partial(models.pass_gate, folder))
+    return Tally(on_step=partial(models.pass_gate, folder), **options)
 
 
 def builds_one(builder):

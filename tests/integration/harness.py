@@ -29,7 +29,7 @@ def drop(folder, name, content, modified=None):
     staged.write_bytes(content.encode() if isinstance(content, str) else content)
     if modified is not None:
         os.utime(staged, (modified, modified))
-    (folder / name).parent.mkdir(exist_ok=True)
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
     return staged.rename(folder / name)
 
 
@@ -54,20 +54,21 @@ def store_at(place):
     return place if isinstance(place, Store) else Store(LocalFolder(Path(place)))
 
 
-def committed(place):
-    """The head and its tensors."""
+def committed(place, model=None):
+    """The head and its tensors, with that model as its champion."""
     store, arrays = store_at(place), {}
-    return store.latest(lambda head: arrays.update(arrays_of(store.parts(head)))), arrays
+    head = store.latest(lambda head: arrays.update(arrays_of(store.parts(head, model))))
+    return head.with_champion(model or head.name), arrays
 
 
-def weights(place):
-    head, arrays = committed(place)
+def weights(place, model=None):
+    head, arrays = committed(place, model)
     return weights_in(head.model, arrays)
 
 
-def tallies(place):
+def tallies(place, model=None):
     """How often the committed tally model has seen each id."""
-    table = max(weights(place), key=len)
+    table = max(weights(place, model), key=len)
     return Counter({id_: float(-weight) for id_, weight in enumerate(table[:, 0]) if weight})
 
 

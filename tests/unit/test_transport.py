@@ -18,7 +18,7 @@ from streamfit.protocol.splits import Block, Span, SparkPartition, SplitReport, 
 from streamfit.protocol.training import BaselineLoss, StepLoss, TrainingReport
 from streamfit.store.layout import Entry
 from streamfit.store.manifest import ModelRecord
-from streamfit.worker.training import BoundModel
+from streamfit.worker.trainee import BoundModel
 from streamfit_connectors.records.contract import Cause, Column, Reject
 
 

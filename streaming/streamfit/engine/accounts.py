@@ -13,7 +13,7 @@ from streamfit.protocol.errors import Diverged, InputError
 from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import NOTHING_COMMITTED, Batch, for_source
 from streamfit.store.changes import Change
-from streamfit.store.manifest import Manifest, ModelAccount, Rows
+from streamfit.store.manifest import Challenger, Manifest, ModelAccount, Rows
 from streamfit_connectors.records.contract import Cause
 
 _SAMPLE_PER_BATCH = 1000
@@ -112,7 +112,7 @@ def combined(head: Manifest, batches: Sequence[TrainedBatch]) -> tuple[Manifest,
     update |= {"kind": "batch" if read else last.kind, "sequence": head.sequence, "changes": head.changes}
     manifest = last.model_copy(update=update).with_changes(*(change for each in batches for change in each.changes))
     for name, account in last.accounts.items():
-        earlier = head.accounts.get(name) if account.model else None
+        earlier = None if isinstance(account, Challenger) and not account.model else head.accounts.get(name)
         manifest = manifest.with_account(name, parts=earlier.parts if earlier else {})
     return manifest, rejects
 

@@ -29,12 +29,11 @@ def test_a_commit_of_any_format_is_written_as_format_3_with_nothing_lost(file):
     assert Manifest.from_bytes(old.to_bytes(), "here") == old.model_copy(update={"format_version": 3})
 
 
-def test_a_commit_with_a_second_model_is_refused_and_one_with_none_is_damaged():
+def test_a_commit_with_a_second_source_is_refused_and_one_with_no_model_is_damaged():
     stored = json.loads(Manifest().to_bytes())
 
-    stored["models"]["wider"] = stored["models"]["champion"]
-    with pytest.raises(ConfigError, match=r"wider.*Upgrade"):
-        Manifest.from_bytes(json.dumps(stored).encode(), "here")
+    with pytest.raises(ConfigError, match=r"clicks.*Upgrade"):
+        Manifest.from_bytes(json.dumps(stored | {"positions": {"source": {}, "clicks": {}}}).encode(), "here")
     with pytest.raises(DamagedCommit, match="it has no 'champion'"):
         Manifest.from_bytes(json.dumps(stored | {"models": {}}).encode(), "here")
 
