@@ -66,7 +66,7 @@ def run(spark: SparkSession, folder: Path, rounds: int, megabytes: int = 512) ->
     lines, shares = [], []
     for title, build in (("An embedding table with Adagrad", table), ("A dense network with Adam", dense)):
         with (
-            patch("streamfit.engine.workers.next_delta", lambda _: None),
+            patch("streamfit.engine.held_model.next_delta", lambda _: None),
             timing("train") as trains,
             timing("take_snapshot") as snapshots,
             timing("commit") as commits,

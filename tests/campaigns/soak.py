@@ -52,17 +52,15 @@ def count_files(folder):
 
 
 def feed(job, run, batches):
-    """Deletes each drop once it is trained, as a real deployment must sooner or later."""
     store = store_at(job.checkpoint)
-    samples, dropped, deleted = [], 0, 0
+    samples, dropped, trained = [], 0, 0
     since, started, stored = 0, time.monotonic(), 0
-    while deleted < batches:
-        for number in range(dropped, dropped := min(deleted + FILES_AHEAD, batches)):
+    while trained < batches:
+        for number in range(dropped, dropped := min(trained + FILES_AHEAD, batches)):
             ids = range(number * ROWS, (number + 1) * ROWS)
             drop(job.drops, f"{number}.json", json_lines(*examples(ROWS, number), ids=ids), modified=1000 + number)
-        done = run.wait_for(lambda seen=deleted: (now := store.head().batches) > seen and now)
-        for number in range(deleted, deleted := done):
-            (job.drops / f"{number}.json").unlink()
+        done = run.wait_for(lambda seen=trained: (now := store.head().batches) > seen and now)
+        for number in range(trained, trained := done):
             if number % 10 == 0:
                 stored = max(stored, count_files(job.checkpoint))
         if done >= (len(samples) + 1) * batches // SAMPLES:
@@ -99,7 +97,13 @@ def main():
             f"from tests import models\n\ndef build():\n    return models.tally_and_network({size})\n"
         )
         sections = {
-            "source": {"format": "json", "max_files_per_batch": 1, "trigger": "10ms"},
+            "source": {
+                "format": "json",
+                "max_files_per_batch": 1,
+                "trigger": "10ms",
+                "clean": "delete",
+                "clean_after": 0,
+            },
             "cluster": {"workers": 2},
             # Spark keeps ten minutes of old logs, which at this pace would be half of the run.
             "spark": {
@@ -115,8 +119,8 @@ def main():
             run.process.terminate()
             run.finish()
         assert tallies(job.checkpoint) == Counter(range(batches * ROWS))
-        log = max(file.stat().st_size for file in job.checkpoint.glob("spark/0/sources/0/*.compact"))
-        print(f"\nEach row was trained once. Spark's log of files grew by {log / batches:.0f} bytes a file.")
+        assert not any(job.drops.iterdir())
+        print("\nEach row was trained once, and each file was cleaned away.")
     if growing:
         sys.exit(f"Still growing: {'; '.join(growing)}")
 

@@ -1,64 +1,17 @@
 """One run of the job: the real `step`, with stand-ins for the runner, the watchdog and the service's effects."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import suppress
 
 from streamfit.cluster.halt import Halted
 from streamfit.engine import events as e
 from streamfit.engine.state import Mode, State
 from streamfit.engine.transitions import step
-from streamfit.protocol.errors import ClusterError, Domain, SourceError, Superseded, transient_domain
-from streamfit.store.manifest import Rows
+from streamfit.protocol.errors import Domain, SourceError, Superseded, transient_domain
 from tests.simulation.clock import Process, Signal
 from tests.simulation.invariants import PURITY, RunChecker, require, require_prefix
+from tests.simulation.records import NO_ROWS, PROMOTION, SOME_ROWS, Nodes, PendingBatch, TrainedBatch
 from tests.simulation.scenario import EXPORTING, LAUNCHING, READING, STORING, TRAINING
-
-_SOME_ROWS, _NO_ROWS = Rows(trained=1), Rows()
-
-
-class Manifest(NamedTuple):
-    """A commit, or the account after a batch. A model is the numbers of the batches that it has learned."""
-
-    sequence: int = 0
-    next_batch: int = 0
-    model: tuple = ()
-    batch_rows: Rows = _NO_ROWS
-
-    def __repr__(self):
-        return f"<commit {self.sequence} before batch {self.next_batch}: {list(self.model)}>"
-
-
-@dataclass(eq=False)
-class PendingBatch:
-    number: int
-    range: int | None
-
-
-class TrainedBatch(NamedTuple):
-    manifest: Manifest
-
-    def __repr__(self):
-        return f"batch {self.manifest.next_batch - 1}"
-
-
-class Nodes:
-    """One start of the nodes' programs. Whatever they are asked after their loss raises the same error."""
-
-    def __init__(self, has_sound_hosts=True):
-        self.has_sound_hosts = has_sound_hosts
-        """If not, programs that are started in place die too."""
-        self.model = ()
-        self.loss = None
-        self.is_frozen = False
-        self.have_failed = False
-
-    def lose(self, is_frozen=False):
-        if not self.loss:
-            self.loss, self.is_frozen, self.have_failed = ClusterError("a node is lost"), is_frozen, True
-
-    def __repr__(self):
-        return "nodes"
 
 
 class Driver(Process):
@@ -77,7 +30,7 @@ class Driver(Process):
         self._checker = RunChecker(self)
         self._is_forced = False
         self._head_is_known = True
-        self._query = None
+        self._query = self._submitting = None
         self._publish_due = self._timer = self._look = math.inf
         self._look_gap = 0.1
 
@@ -112,7 +65,7 @@ class Driver(Process):
             self.clock.at(timer, self, self._ring, timer)
         if type(event) is e.SourceStarted:
             self.last_data = min(self.last_data, now)
-        elif type(event) is e.Trained and event.batch.manifest.batch_rows is _SOME_ROWS and not self.nodes.loss:
+        elif type(event) is e.Trained and event.batch.manifest.batch_rows is SOME_ROWS and not self.nodes.loss:
             self.last_data = now
         self._look_gap = 4 * self._look_gap if type(event) is e.Inspected else 0.1
         self.watch()
@@ -214,7 +167,9 @@ class Driver(Process):
                 yield from self._use(nodes)
             yield from self._begin_write()
             self._require_newest()
-            head = Manifest(self._head.sequence + 1, effect.batches[-1].manifest.next_batch, model)
+            head = effect.batches[-1].manifest._replace(
+                sequence=self._head.sequence + 1, model=model, batch_rows=NO_ROWS
+            )
             require_prefix(self.scenario, head)
             self.world.commit(head)
             yield from self._end_write()
@@ -227,6 +182,14 @@ class Driver(Process):
     def _run_source(self, effect):
         query = self._query = Signal()
         self.world.maybe_fail("source", READING, rarity=1 if self.last_data < math.inf else 4)
+        if self._next_batch < self.scenario.backfill:
+            self.post(e.SourceStarted())
+            while self._next_batch < self.scenario.backfill:
+                self._next_batch += 1
+                yield from self._submit(PendingBatch(self._next_batch - 1, self._next_batch - 1))
+            self.world.maybe_crash(self, "seam")
+            yield self.world.pause()
+            self.world.maybe_fail("source", READING)
         self.resume(self._stream(query))
         yield self.world.pause() / 10  # the first batch may come before this
         self.post(e.SourceStarted())
@@ -243,10 +206,9 @@ class Driver(Process):
             yield max(scenario.arrivals[number] - self.clock.now, 0) + world.pause()
             if query.is_set:
                 return
-            reply, self._next_batch = Signal(), number + 1
-            self.post(e.Submitted(PendingBatch(number, number if scenario.is_replayable else None), reply))
+            self._next_batch = number + 1
             try:
-                yield reply
+                yield from self._submit(PendingBatch(number, number if scenario.is_replayable else None))
             except Halted as halted:
                 query.set(halted)
                 return
@@ -257,6 +219,25 @@ class Driver(Process):
         if scenario.until_idle:
             yield world.pause()
             query.set()
+
+    def _submit(self, batch):
+        """One caller at a time."""
+        earlier, self._submitting = self._submitting, (done := Signal())
+        try:
+            if earlier and not earlier.is_set:
+                yield earlier
+            if self.has_ended:
+                raise Halted
+            self.post(e.Submitted(batch, reply := Signal()))
+            yield reply
+        finally:
+            if not self.has_crashed:
+                done.set()
+
+    def promote(self):
+        if self.state.has_started:
+            with suppress(Halted):
+                yield from self._submit(PendingBatch(PROMOTION, None))
 
     def fail_stream(self):
         if self._query:
@@ -283,7 +264,7 @@ class Driver(Process):
     def _launch(self, effect):
         yield from self._use(self.nodes)
         self.world.maybe_fail("launch", LAUNCHING, rarity=4)
-        self.nodes.model = self.store.commits[-1].model
+        self.nodes.model, self.nodes.migrations = self.store.commits[-1].model, self.store.commits[-1].migrations
         return e.Launched()
 
     def _restore(self, effect):
@@ -293,23 +274,34 @@ class Driver(Process):
             if not self.nodes.has_sound_hosts:
                 self.nodes.lose()
             yield from self._work_on_rows("launch", LAUNCHING)
-        if self.nodes.loss or self.nodes.model != effect.head.model:
+        if self.nodes.loss or (self.nodes.model, self.nodes.migrations) != (effect.head.model, effect.head.migrations):
             self.nodes.model = ("half restored",)
             yield from self._use(self.nodes)
             self.world.maybe_fail("read", (OSError,))
-            self.nodes.model = effect.head.model
+            self.nodes.model, self.nodes.migrations = effect.head.model, effect.head.migrations
         yield 0.01
         return e.Restored()
 
     def _plan(self, effect):
         yield self.world.pause()
         self.world.maybe_fail("source", READING)
+        if effect.batch.number == PROMOTION:
+            return e.Planned(PROMOTION)
         is_repeat = effect.batch.range is None and effect.batch.number < effect.base.next_batch
         return e.Skipped() if is_repeat else e.Planned(effect.batch.number)
 
     def _train(self, effect):
         nodes, number, before = self.nodes, effect.plan, self.nodes.model
-        is_empty = number in self.scenario.empty
+        if number == PROMOTION:
+            self.world.maybe_crash(self, "promotion")
+            yield 0
+            if self.world.random.random() < 0.2:  # the challenger has been retired meanwhile
+                return e.Skipped()
+            promoted = effect.base._replace(batch_rows=NO_ROWS, promotions=effect.base.promotions + 1)
+            return e.Trained(TrainedBatch(promoted, has_input=False))
+        if number < self.world.replayed_until:
+            self.world.maybe_crash(self, "replay")
+        is_empty = number in self.scenario.empty or number in effect.base.excluded
         if not is_empty:
             nodes.model = (*before, f"half of {number}")
         yield from self._work_on_rows("train", TRAINING)
@@ -322,11 +314,13 @@ class Driver(Process):
                 self.scenario.voiding.remove(number)
                 return e.Voided()
             nodes.model = (*before, number)
-        account = Manifest(effect.base.sequence, number + 1, nodes.model, _NO_ROWS if is_empty else _SOME_ROWS)
+        account = effect.base._replace(
+            next_batch=number + 1, model=nodes.model, batch_rows=NO_ROWS if is_empty else SOME_ROWS
+        )
         return e.Trained(TrainedBatch(account))
 
     def _take_snapshot(self, effect):
-        if all(each.manifest.batch_rows is _NO_ROWS for each in effect.batches):
+        if all(each.manifest.batch_rows is NO_ROWS for each in effect.batches):
             yield 0
             return e.SnapshotTaken(None)
         yield from self._use(self.nodes)

@@ -5,6 +5,7 @@ from streamfit.engine import events as e
 from streamfit.engine.events import Lane
 from streamfit.engine.transitions import GRACE_SECONDS
 from streamfit.protocol.errors import CheckpointError, Domain, FeedTimeout, Superseded, transient_domain
+from tests.simulation.records import PROMOTION
 
 EXACTLY_ONCE = "exactly once"
 FENCING = "fencing"
@@ -34,7 +35,7 @@ def require(condition, invariant, detail):
 
 
 def require_prefix(scenario, commit):
-    if commit.model != (expected := scenario.model_before(commit.next_batch)):
+    if commit.model != (expected := scenario.model_before(commit.next_batch, commit.excluded)):
         raise Violation(EXACTLY_ONCE, f"{commit} should hold {expected}")
 
 
@@ -62,6 +63,9 @@ class RunChecker:
     def step(self, event, effects):
         kind = type(event)
         self._seen.add(kind)
+        self._was_skipped = kind is e.Skipped
+        if kind is e.Submitted:
+            self._promotions_before = self._reported.promotions
         if event.frees:
             self._busy.remove(event.frees)
         if kind is e.Submitted or kind is e.ScoringAsked:
@@ -94,7 +98,8 @@ class RunChecker:
             return "forced stop" if self._stop_asked.is_forced else "stop"
         if failure is None:
             require(e.SourceEnded in self._seen, ENDINGS, "the run ended well, unasked and before its source")
-            require(head.model == scenario.model_before(scenario.batches), EXACTLY_ONCE, "input was left over")
+            is_whole = head.model == scenario.model_before(scenario.batches, head.excluded)
+            require(is_whole or not driver.has_newest_token, EXACTLY_ONCE, "input was left over")
             if scenario.publishes and driver.world.faults == driver.earlier_faults and driver.has_newest_token:
                 require(self._store.published == head.model, PROGRESS, "the last commit was not published")
             return "idle"
@@ -162,7 +167,9 @@ class RunChecker:
             self._restarted_in_vain = effect.in_place
 
     def _train(self, effect):
-        is_logged = effect.plan < self._store.logged
+        is_current = self._driver.nodes.migrations == effect.base.migrations
+        require(is_current, DURABLE_FIRST, "the nodes hold the model from before a migration")
+        is_logged = effect.plan == PROMOTION or effect.plan < self._store.logged
         require(is_logged or not self._scenario.is_replayable, DURABLE_FIRST, "a batch is trained before it is logged")
 
     def _score(self, effect):
@@ -176,6 +183,9 @@ class RunChecker:
         require(asked, REPLIES, "nobody waits for this reply")
         if effect.is_refusal:
             require(self._interrupted is not None, REPLIES, "a run that goes on refuses a caller")
+        elif asked.batch.number == PROMOTION:
+            is_settled = self._was_skipped or self._reported.promotions > self._promotions_before
+            require(is_settled, DURABLE_FIRST, "a promotion is acknowledged before it is committed")
         elif self._scenario.is_replayable:
             require(asked.batch.number < self._store.logged, DURABLE_FIRST, "acknowledged before it is logged")
         else:
@@ -185,9 +195,13 @@ class RunChecker:
 
     def _report(self, effect):
         require(effect.head in self._store.commits, DURABLE_FIRST, "what is reported is no commit")
-        numbers = [each.manifest.next_batch - 1 for each in effect.batches]
-        require(numbers[-1] < effect.head.next_batch, DURABLE_FIRST, "a batch is reported before its commit")
-        learned = tuple(number for number in numbers if number not in self._scenario.empty)
+        numbers = [each.manifest.next_batch - 1 for each in effect.batches if each.has_input]
+        require(
+            max(numbers, default=-1) < effect.head.next_batch, DURABLE_FIRST, "a batch is reported before its commit"
+        )
+        promotions = self._reported.promotions + len(effect.batches) - len(numbers)
+        require(promotions == effect.head.promotions, EXACTLY_ONCE, "a promotion is lost or repeated")
+        learned = tuple(number for number in numbers if number not in {*self._scenario.empty, *effect.head.excluded})
         require(self._reported.model + learned == effect.head.model, EXACTLY_ONCE, "reports skip or repeat a batch")
         self._reported = effect.head
 

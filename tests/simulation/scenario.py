@@ -24,7 +24,10 @@ EXPORTING = (OSError, ClusterError, ModelError, ConfigError)
 OF_WRITES = ("write", "lost reply", "slow write", "hung write", "node dies in mid-upload")
 OF_WORK = (*OF_WRITES, "source", "launch", "train", "read", "export", "close")
 OF_NODES = ("node dies", "node freezes", "host goes bad")
-AT_ANY_MOMENT = (*OF_NODES, "stream fails", "stop", "forced stop", "crash", "second driver")
+OF_OPERATORS = ("promote", "promote offline", "migrate", "replay")
+CRASHES = ("seam", "promotion", "replay", "operator's commit")
+"""The moments at which a crash is aimed, besides those that come at any."""
+AT_ANY_MOMENT = (*OF_NODES, *OF_OPERATORS, "stream fails", "stop", "forced stop", "crash", "second driver")
 
 
 @cache
@@ -57,11 +60,14 @@ class Scenario:
         self.most_faults = choice((1, 2, 3, 4, 8))
         self.fault_chance = choice((0.1, 0.25, 0.6))
         self.faults_of_work = random.sample(OF_WORK, random.randint(0, 4))
-        self.faults_at_any_moment = random.sample(AT_ANY_MOMENT, random.randint(0, 3))
+        self.faults_at_any_moment = random.sample(AT_ANY_MOMENT, random.randint(0, 4))
+        self.backfill = random.randint(0, self.batches) if self.is_replayable and chance() < 0.3 else 0
+        """How many of the batches are history, which the source submits before it starts its stream."""
+        self.crashes = random.sample(CRASHES, random.randint(1, 4))
 
-    def model_before(self, batch):
+    def model_before(self, batch, excluded=()):
         """The model that has learned each batch before this one once, and in order."""
-        return tuple(number for number in range(batch) if number not in self.empty)
+        return tuple(number for number in range(batch) if number not in self.empty and number not in excluded)
 
     def __str__(self):
         shown = vars(self) | {"settings": self.settings.model_dump(exclude_defaults=True)}

@@ -6,8 +6,10 @@ from random import Random
 
 from streamfit.engine import events as e
 from tests.simulation.clock import Clock, Process
-from tests.simulation.driver import Driver, Manifest
+from tests.simulation.driver import Driver
 from tests.simulation.invariants import DURABLE_FIRST, EXACTLY_ONCE, FENCING, PROGRESS, Violation, require
+from tests.simulation.operator import Operator
+from tests.simulation.records import Manifest
 from tests.simulation.scenario import Scenario
 
 _MOST_TICKS = 5000
@@ -45,6 +47,7 @@ class World(Process):
         self.store = Store()
         self.spark_checkpoint = 0
         """The batch that Spark would give next, for a source that has no range log."""
+        self.replayed_until = 0
         self.faults = 0
         self.trace = []
         self._drivers = []
@@ -82,12 +85,20 @@ class World(Process):
         self.store.commits.append(head)
         self._progressed = self.clock.now
 
+    def supervise(self):
+        """Starts a driver if there is work and none to do it."""
+        if not (self._drivers or self._is_all_committed()):
+            self._start_driver()
+
     def ended(self, driver, ending):
         self.record(driver, ending)
         self._drivers.remove(driver)
         self._progressed = self.clock.now
-        if not (self._drivers or self._is_all_committed()):
-            self._start_driver()
+        self.supervise()
+
+    def maybe_crash(self, process, moment):
+        if moment in self.scenario.crashes and self.random.random() < 0.8:
+            self.after(self.pause(), self._strike, process, f"crash in the {moment}")
 
     def happens(self, fault, rarity=1):
         """Decides whether a fault befalls the work in hand."""
@@ -111,7 +122,8 @@ class World(Process):
             self.after(self.pause(), self._strike, driver, self.random.choice(scenario.faults_at_any_moment))
 
     def _strike(self, driver, fault):
-        if driver not in self._drivers or self.faults >= self.scenario.most_faults:
+        is_alive = not driver.has_crashed if isinstance(driver, Operator) else driver in self._drivers
+        if not is_alive or self.faults >= self.scenario.most_faults:
             return
         self.faults += 1
         self.trace.append((self.clock.now, f"!{driver.name}", fault))
@@ -124,12 +136,18 @@ class World(Process):
                 driver.fail_stream()
             case "stop" | "forced stop":
                 driver.after(0, driver.post, e.StopAsked(is_forced=fault == "forced stop"))
-            case "crash":
-                driver.has_crashed = True
-                self.ended(driver, "crashed")
+            case "promote":
+                driver.after(0, driver.resume, driver.promote())
+            case "promote offline" | "migrate" | "replay":
+                Operator(self).start(fault)
             case "second driver":
                 driver.frozen_until = max(driver.frozen_until, self.clock.now + self.random.choice((0, 5, 30, 2000)))
                 self._start_driver()
+            case _:
+                driver.has_crashed = True
+                if driver in self._drivers:
+                    self.ended(driver, "crashed")
+                self.supervise()
 
     def _start_driver(self):
         self._runs += 1
@@ -137,7 +155,8 @@ class World(Process):
         driver.after(self.pause(), driver.post, e.Timer())
 
     def _is_all_committed(self):
-        return self.store.commits[-1].model == self.scenario.model_before(self.scenario.batches)
+        head = self.store.commits[-1]
+        return head.model == self.scenario.model_before(self.scenario.batches, head.excluded)
 
     def _stop_at_rest(self):
         """Nothing more will happen by itself, which is right only for a driver that waits for more input."""

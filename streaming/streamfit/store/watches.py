@@ -91,6 +91,8 @@ class Differences(Record):
     squares: float = 0
     """The sum of the squared deviations from `mean`."""
     champion_loss: float = 0
+    late_champion_loss: float = 0
+    """The same mean, with each block weighted by its number."""
 
 
 class Comparison(Record):

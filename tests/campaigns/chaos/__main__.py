@@ -10,6 +10,7 @@ from random import Random
 from streamfit.cli.session import spark_session
 from tests.campaigns.chaos.campaign import Servers, run_campaign
 from tests.campaigns.chaos.faults import Fault, draw
+from tests.campaigns.chaos.life import run_life
 from tests.campaigns.chaos.subject import PHASES
 from tests.services import Hdfs, Kafka, Standalone
 
@@ -47,7 +48,9 @@ def main():
         for source in options.source or ("files", "kafka"):
             random = Random(f"{options.seed} {source}")
             faults = draw(random, options.faults, source)
-            hits += run_campaign(spark, servers, folder / source, source, faults, random)
+            if faults:
+                hits += run_campaign(spark, servers, folder / source, source, faults, random)
+            run_life(spark, servers, folder / f"{source}-life", source, random)
     report(hits)
     shutil.rmtree(folder)
 

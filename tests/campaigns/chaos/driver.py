@@ -6,7 +6,9 @@ from pathlib import Path
 
 from streamfit.cli.main import main
 from streamfit.engine.batches import BatchTrainer
-from streamfit.engine.workers import Workers
+from streamfit.engine.held_model import HeldModel
+from streamfit.sources.files.source import FileSource
+from streamfit.sources.kafka.source import TopicSource
 from streamfit.store.writer import Writer
 
 # A commit is reported within milliseconds of its rename, and no fault could be aimed between the two.
@@ -36,8 +38,11 @@ def mark(owner, method, before=None, after=None, linger=0.0):
 
 if __name__ == "__main__":
     mark(BatchTrainer, "plan", before="load")
-    mark(Workers, "begin", before="train")
+    mark(HeldModel, "begin", before="train")
     mark(BatchTrainer, "take_snapshot", before="snapshot")
     mark(Writer, "commit", before="commit", after="committed", linger=COMMITTED_SECONDS)
     mark(BatchTrainer, "commit", after="between")
+    mark(BatchTrainer, "_promote", after="promotion")
+    for source in (FileSource, TopicSource):
+        mark(source, "_open_stream", before="stream")
     main()

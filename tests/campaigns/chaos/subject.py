@@ -20,7 +20,7 @@ def make_job(folder, standalone, stream, checkpoint):
         model={"deterministic": True, "xla": "auto"},
         source=stream.settings,
         cluster={"workers": 2, "stall_timeout": "30s", "max_retries": 200},
-        checkpoint={"path": checkpoint, "keep": 2},
+        checkpoint={"path": checkpoint, "keep": 2, "keep_older": 0},
         spark=standalone.conf(2),
     )
 

@@ -1,8 +1,11 @@
+import itertools
 import time
 
 import pytest
 
-from streamfit.store import repairs
+from streamfit.config.settings import CheckpointSettings
+from streamfit.store import repairs, retention
+from streamfit.store.manifest import Manifest, Part
 from streamfit.store.reader import Store, commit_name
 from tests.unit.store.support import Watched, assert_tidy, fail, model_at, settings, train, writer_of
 
@@ -127,3 +130,30 @@ def test_files_that_are_not_the_stores_are_left_alone(root):
         train(writer)
 
     assert all(root.info(name) for name in foreign)
+
+
+@pytest.mark.parametrize("commits", [30, 1000, 20_000])
+def test_by_default_older_commits_thin_out_over_the_jobs_whole_life_at_a_bounded_cost(commits, monkeypatch):
+    monkeypatch.setattr(retention, "OLDEST_COMMITS", 5000)
+    history = []
+    for sequence in range(1, commits + 1):
+        history.append(Manifest(sequence=sequence, parts={"model": Part(file=f"parts/{sequence}", size=1, sha256="")}))
+        keep = retention.kept(history, CheckpointSettings(path="unused"))
+        history = [each for each in history if each.sequence in keep]
+
+    ages = sorted(commits - each.sequence for each in history)
+    assert len(ages) == 5 + 8
+    assert min(commits, 5000) / 5 < ages[-1] <= 5000
+    assert max(older / newer for newer, older in itertools.pairwise(ages[4:])) < 6
+
+
+def test_the_commit_before_a_migration_outlives_later_ones(root):
+    writer = writer_of(root, keep=2)
+    for _ in range(3):
+        train(writer)
+    repairs.commit_change(writer, writer.head, "migration", "")
+    for _ in range(9):
+        train(writer)
+
+    assert Store(root).sequences() == [3, 12, 13]
+    assert_tidy(root)

@@ -21,6 +21,8 @@ from streamfit.store.watches import Comparison, Differences
 FEWEST_BLOCKS = 40
 _TIGHTEST_AT_BLOCKS = 200
 _WINDOWS_PER_ROUND = 2
+_HEAD_START = 1.5
+"""With this factor, the gain is about half of that from the first half of the rows to the second."""
 
 
 class Steps(NamedTuple):
@@ -51,10 +53,16 @@ def observe(old: Comparison | None, champion: Steps, own: Steps, rows: int, wind
 
 
 def has_won(comparison: Comparison | None, margin: float) -> bool:
-    """Whether the challenger's loss is surely lower than the champion's by that share of it."""
+    """Whether the challenger's loss is surely lower than the champion's by that share of it.
+
+    While models are young, one that is merely a little further along has a real lead, which will not last. So for as
+    long as the first rows count, the lead must also exceed what the champion has itself been gaining.
+    """
     if comparison is None or comparison.bound is None:
         return False
-    return comparison.judged.mean + comparison.bound < -margin * abs(comparison.judged.champion_loss)
+    judged = comparison.judged
+    gaining = _HEAD_START * max(judged.champion_loss - judged.late_champion_loss, 0) if comparison.rounds < 2 else 0
+    return judged.mean + comparison.bound < -margin * abs(judged.champion_loss) - gaining
 
 
 def winners(manifest: Manifest, settings: PromotionSettings) -> list[tuple[str, Comparison]]:
@@ -85,6 +93,7 @@ def _with_block(old: Differences, champion: float, own: float, rows: float) -> D
         mean=mean,
         squares=old.squares + (difference - old.mean) * (difference - mean),
         champion_loss=old.champion_loss + (champion / rows - old.champion_loss) / blocks,
+        late_champion_loss=old.late_champion_loss + (champion / rows - old.late_champion_loss) * 2 / (blocks + 1),
     )
 
 
