@@ -218,7 +218,7 @@ class Trainer:
     def promote(self, name: str) -> None:
         """Makes a challenger the champion, and returns when that is committed. A run goes on meanwhile."""
         with _checkpoint_errors():
-            operations.promote(self._store, self._settings, name)
+            operations.promote(self._store, self._settings, name, self._lineup)
 
     def export(self, path: str | os.PathLike[str], *, challenger: str | None = None) -> None:
         """Writes the champion or that challenger: a Keras file if `path` ends in `.keras`, or else a SavedModel.

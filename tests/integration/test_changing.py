@@ -53,6 +53,26 @@ def test_a_file_in_both_the_history_and_the_source_is_trained_once_and_globs_cho
         make_trainer().attach(source=keys, backfill={"path": drops / "scratch"})
 
 
+def test_after_a_refused_first_batch_a_backfill_still_comes_first_and_exclude_reaches_the_logged_file(
+    make_trainer, train_backlog, drops, checkpoint, tmp_path
+):
+    drop(drops, "bad.csv", "y\n" + "0\n" * 20)
+    with pytest.raises(streamfit.InputError):
+        train_backlog()
+    (history := tmp_path / "history").mkdir()
+    drop(history, "old.csv", id_csv([1]))
+    trainer = make_trainer(max_reject_fraction=0.5)
+    drop(drops, "bad.csv", "y\n" + "0\n" * 2000)
+    trainer.attach(source={"path": drops}, backfill={"path": history}, until_idle=True)
+    with pytest.raises(streamfit.InputError, match="max_reject_fraction"):
+        trainer.await_termination(120)
+
+    status = train_backlog(source={"exclude": "bad.*", "clean": "delete", "clean_after": 0})
+
+    assert (tallies(checkpoint), status["reject_causes"]) == (Counter([1]), {"lost_file": 1})
+    assert (drops / "bad.csv").exists()
+
+
 @pytest.mark.parametrize("clean", ["delete", "archive"])
 def test_cleaning_keeps_the_logs_short_and_leaves_what_was_not_trained(
     make_trainer, drops, checkpoint, tmp_path, monkeypatch, clean

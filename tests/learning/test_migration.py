@@ -298,6 +298,11 @@ def test_a_smaller_id_table_keeps_the_ids_that_came_most():
         (network, partial(network, hidden=(6, 1)), "too few units"),
         (*(partial(embedded, partial(layers.Hashing, bins), bins) for bins in (3, 5)), "a multiple of its bins"),
         (lookup(WORDS), lookup(WORDS[1:]), "another row"),
+        (
+            ready_made(models.linear, FEW, capacity=64),
+            ready_made(models.linear, FEW | {"item": {"kind": "id", "share": "user"}}, capacity=64),
+            "shares ids",
+        ),
     ],
 )
 def test_the_plan_says_when_predictions_will_change(before, after, caution):

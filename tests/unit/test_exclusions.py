@@ -5,8 +5,8 @@ from datetime import UTC, datetime
 import pytest
 
 from streamfit import ConfigError
-from streamfit.protocol.ranges import Position
-from streamfit.sources.exclusions import as_under, parse_exclusion
+from streamfit.protocol.ranges import InputFile, Position
+from streamfit.sources.exclusions import as_under, excluded_files, parse_exclusion
 from streamfit.sources.files.selection import matcher, path_order
 from streamfit.store.changes import Change
 from streamfit.store.manifest import Manifest
@@ -94,3 +94,15 @@ def test_a_glob_may_be_written_as_a_reject_or_a_shell_shows_the_file(text, tmp_p
     found = as_under(parse_exclusion(text.format(tmp_path), 50, COMMITS), [f"file:{tmp_path}/drops"])
 
     assert matcher([found.glob])("a/1.csv")
+
+
+def test_a_glob_that_is_written_with_its_directory_fits_no_file_of_another():
+    found = as_under(parse_exclusion("/data/history/*", 50, COMMITS), ["file:/data/drops", "file:/data/history"])
+    files = (InputFile(name="a.csv", size=1, modified_ms=0),)
+
+    left_out = [
+        excluded_files(Position(source=f"file:/data/{each}", batch=1, files=files), [found])
+        for each in ("drops", "history")
+    ]
+
+    assert left_out == [[], list(files)]

@@ -10,6 +10,7 @@ from streamfit.cli.terminal import harmless, show_messages
 from streamfit.config.job import load_job
 from streamfit.engine import migration, operations
 from streamfit.protocol.errors import CheckpointError, ConfigError, StreamfitError
+from streamfit.protocol.training import BASE
 from streamfit.serving.export import export_model
 from streamfit.sources.choice import Attachment
 from streamfit.sources.replays import Rollback
@@ -90,14 +91,16 @@ def migrate(file: Path, dry_run: bool, verbose: bool) -> None:
     print(harmless(str(done)))
     if done.commit:
         print(f"Commit {done.commit} has the new model. `streamfit rollback JOB --to {done.commit - 1}` undoes it.")
-    elif done.is_needed:
+    elif done.plans:
         print("Nothing was changed, as this was a dry run.")
 
 
 def promote(file: Path, name: str) -> None:
     job = load_job(file)
     with folders(job) as open_folder:
-        head = operations.promote(Store(open_folder(job.settings.checkpoint.path)), job.settings, name)
+        head = operations.promote(
+            Store(open_folder(job.settings.checkpoint.path)), job.settings, name, [BASE, *job.challengers]
+        )
     print(f"{harmless(name)} is the champion in commit {head.sequence}.")
 
 

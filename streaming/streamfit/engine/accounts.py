@@ -84,7 +84,7 @@ class TrainedBatch:
     seconds: float = 0
     phases: Mapping[str, float] = field(default_factory=dict)
     changes: Sequence[Change] = ()
-    files_rejected_whole: Sequence[str] = ()
+    untrained_files: Sequence[str] = ()
 
     @property
     def has_input(self) -> bool:

@@ -92,8 +92,8 @@ class BatchTrainer:
             writer.reload()
         if writer.head.sequence == effect.head.sequence:  # or an earlier try went through after all
             for batch in effect.batches:
-                if self._ranges and batch.files_rejected_whole and not batch.manifest.position.backfill:
-                    self._ranges.spare(batch.manifest.position.batch or 0, batch.files_rejected_whole)
+                if self._ranges and batch.untrained_files and not batch.manifest.position.backfill:
+                    self._ranges.spare(batch.manifest.position.batch or 0, batch.untrained_files)
             head = challengers.reconciled(effect.head, self._workers.lineup)
             manifest, rejects = accounts.combined(head, effect.batches)
             writer.commit(manifest, effect.snapshot, rejects)
@@ -138,6 +138,7 @@ class BatchTrainer:
         }
         manifest = accounts.replayed(base, manifest.model_copy(update=watched))
         manifest, changes = self._contest.judge(manifest, attempt.reports if changed_model else {})
+        held = [each.name for each in batch.position.files]
         return TrainedBatch(
             manifest,
             changed_model,
@@ -147,5 +148,5 @@ class BatchTrainer:
             time.monotonic() - self._started,
             {"stage": attempt.loading_seconds, "train": attempt.training_seconds},
             changes,
-            batch.files_rejected_whole(attempt.splits),
+            [*batch.passed_over, *(held if verdict.holds else batch.files_rejected_whole(attempt.splits))],
         )

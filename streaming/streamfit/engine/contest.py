@@ -10,8 +10,8 @@ from streamfit.engine import accounts
 from streamfit.engine.held_model import HeldModel
 from streamfit.engine.policies import baseline, challengers, comparison
 from streamfit.engine.policies.comparison import Steps
-from streamfit.engine.workers import Workers
-from streamfit.protocol.errors import Diverged
+from streamfit.engine.workers import OF_ITS_CODE, Workers
+from streamfit.protocol.errors import ConfigError, Diverged, InputError
 from streamfit.protocol.training import TrainingReport
 from streamfit.store.changes import Change
 from streamfit.store.manifest import Challenger, Manifest
@@ -35,15 +35,20 @@ class Contest:
                 manifest = self._with_batch(manifest, held, reports[held.name], reports[manifest.name])
             except Diverged as error:
                 workers.retire(held.name, str(error))
+        winner = self._winner(manifest) if self._settings.promotion.automatic and reports else None
         manifest, changes = challengers.with_retired(manifest, workers.retired, workers.lineup)
-        if self._settings.promotion.automatic and reports:
-            for name, won in comparison.winners(manifest, self._settings.promotion):
-                if self._passes_gate(manifest.with_champion(name)):
-                    margin = f"{-won.judged.mean:.3g} ± {won.bound:.2g}"
-                    why = f", as its loss is lower by {margin} over {won.judged.rows:,.0f} rows"
-                    manifest, change = challengers.promoted(manifest, name, why)
-                    return manifest, [*changes, change]
+        if winner:
+            manifest, change = challengers.promoted(manifest, *winner)
+            changes.append(change)
         return manifest, changes
+
+    def _winner(self, manifest: Manifest) -> tuple[str, str] | None:
+        """The challenger to promote, and why."""
+        for name, won in comparison.winners(manifest, self._settings.promotion):
+            if name not in self._workers.retired and self._passes_gate(manifest.with_champion(name)):
+                margin = f"{-won.judged.mean:.3g} ± {won.bound:.2g}"
+                return name, f", as its loss is lower by {margin} over {won.judged.rows:,.0f} rows"
+        return None
 
     def _with_batch(
         self, manifest: Manifest, held: HeldModel, report: TrainingReport, champions: TrainingReport
@@ -76,7 +81,13 @@ class Contest:
             return True
         if time.monotonic() < self._refused_until.get(candidate.name, 0):
             return False
-        if objection := self._vet(candidate):
+        objection = "it has failed"
+        try:
+            with self._workers.retiring(candidate.name, OF_ITS_CODE):
+                objection = self._vet(candidate)
+        except (ConfigError, InputError) as error:  # as when it lacks the gate's metric
+            objection = str(error).rstrip(".")
+        if objection:
             self._refused_until[candidate.name] = time.monotonic() + publish.every
             log.warning("%s beats the champion, and is not promoted: %s.", candidate.name, objection)
         return not objection

@@ -151,7 +151,8 @@ class TrainingCoordinator(threading.Thread):
 
     def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> None:
         def train(held: HeldModel) -> None:
-            reports = held.train(assignments, final, is_challenger=held is not self._models[0])
+            # Held-out rows may be scored for a challenger, in the champion's place.
+            reports = held.train(assignments, final, held is not self._models[0] or self._purpose is Purpose.SCORE)
             if final:
                 self.reports[held.name] = combined([each for each in reports if each])
 

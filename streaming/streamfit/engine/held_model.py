@@ -155,7 +155,7 @@ class HeldModel:
 
         reports = self._cluster.each(run)
         if failures:
-            raise min(failures, key=lambda error: isinstance(error, ClusterError))
+            raise min(failures, key=lambda error: type(error) is ClusterError)
         return reports
 
     def choose_loop(self, rank_with_rows: int = 0) -> LoopChoice:

@@ -128,7 +128,7 @@ class BatchLoader:
 
     def _enter(self, held: HeldModel, champion: HeldModel | None, sample: BatchSample) -> None:
         """Gives a challenger its first state: the trained champion's, unless it has a `warm_start` of its own."""
-        if champion and held.record:
+        if champion and (held.record or not sample.fields(extended=False)):
             return
         own_start = held.spec.settings.model.warm_start not in (None, self._settings.model.warm_start)
         if champion and champion.record and not own_start:

@@ -14,7 +14,7 @@ from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.ranges import Position
-from streamfit.sources.batch import Batch, EmptyBatch
+from streamfit.sources.batch import EmptyBatch
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.store import repairs
 from streamfit.store.fingerprint import LABELS
@@ -32,18 +32,10 @@ class Migration:
 
     plans: dict[str, MigrationPlan]
     """For each model that has changed."""
-    new_columns: list[str]
-    """Those that the transform is given from now on."""
     commit: int | None = None
-
-    @property
-    def is_needed(self) -> bool:
-        return bool(self.plans or self.new_columns)
 
     def __str__(self) -> str:
         lines = [line for name, plan in self.plans.items() for line in (f"{name}: {plan.summary}", *plan.lines())]
-        if self.new_columns:
-            lines.append(f"The transform is now also given {', '.join(self.new_columns)}.")
         return "\n".join(lines) or "The job fits its checkpoint as it is, so there is nothing to migrate."
 
 
@@ -59,19 +51,20 @@ def migrate(spark: SparkSession, lineup: Lineup, store: Store, attached: Attachm
 
     def carried(head: Manifest) -> tuple[Manifest, Migration]:
         batch = (source.latest(head) if source else None) or EmptyBatch(Position())
-        return _carried(reconciled(head, lineup), store, workers, batch, BatchSample(loader, batch))
+        batch.admit_new_columns()
+        return _carried(reconciled(head, lineup), store, workers, BatchSample(loader, batch))
 
     try:
         workers.launch()
         tried: list[tuple[Manifest, Migration]] = []
         head = store.latest(lambda head: tried.append(carried(head)))
         manifest, migration = tried[-1]
-        if dry_run or not migration.is_needed:
+        if dry_run or not migration.plans:
             return migration
         with repairs.writing(store, lineup.settings.checkpoint) as writer:
             if writer.head != head:  # a service was still committing
                 manifest, migration = carried(writer.head)
-            summary = "; ".join(f"{name}: {plan.summary}" for name, plan in migration.plans.items()) or "new columns"
+            summary = "; ".join(f"{name}: {plan.summary}" for name, plan in migration.plans.items())
             snapshot = workers.snapshot(writer.head, list(migration.plans))
             commit = repairs.commit_change(writer, manifest, "migration", summary, snapshot)
         return replace(migration, commit=commit.sequence)
@@ -81,13 +74,9 @@ def migrate(spark: SparkSession, lineup: Lineup, store: Store, attached: Attachm
             source.stop()
 
 
-def _carried(
-    head: Manifest, store: Store, workers: Workers, batch: Batch, sample: BatchSample
-) -> tuple[Manifest, Migration]:
+def _carried(head: Manifest, store: Store, workers: Workers, sample: BatchSample) -> tuple[Manifest, Migration]:
     """Leaves each changed model's new state on the node."""
-    new_columns = batch.admit_new_columns()
-    manifest = head.model_copy(update={"decoded_fields": batch.decoded_fields}) if new_columns else head
-    plans = {}
+    manifest, plans = head, {}
     for name, account in head.accounts.items():
         if not account.model:
             continue
@@ -105,7 +94,7 @@ def _carried(
                 manifest = manifest.model_copy(update={"scores_since": head.sequence + 1, "drift": drift})
     for name in (name for name in head.challengers if name in plans or head.name in plans):
         manifest = manifest.with_account(name, comparison=None)
-    return manifest, Migration(plans, new_columns)
+    return manifest, Migration(plans)
 
 
 def _labels(record: ModelRecord | None) -> list[list[str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -52,8 +52,10 @@ def require_promotable(head: Manifest, name: str) -> None:
         raise ConfigError("A replay is under way. Promote when it has caught up.")
 
 
-def promote(store: Store, settings: Settings, name: str) -> Manifest:
+def promote(store: Store, settings: Settings, name: str, in_job: Collection[str]) -> Manifest:
     """Asks the running service to promote a challenger. If none answers, it makes that commit itself."""
+    if name not in in_job:
+        raise ConfigError(f"The job has no challenger {name!r}. Its models are {', '.join(in_job)}.")
     require_promotable(before := store.head(), name)
     if before.name == name:
         return before

@@ -17,7 +17,7 @@ from streamfit.engine.held_model import HeldModel
 from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.transfer import LineupSnapshot
 from streamfit.ingest.routing import BatchRouting
-from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError
+from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError, OutOfMemory
 from streamfit.protocol.training import OpenAttempt
 from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
@@ -34,6 +34,9 @@ _FORK_SECONDS = 15.0
 """How long a restart in place may take to kill the programs and fork others."""
 _RAISED = re.compile(r"^\s*[\w.]*(?:Error|Exception): \S.*", re.MULTILINE)
 _REASON_LENGTH = 300
+
+OF_ITS_CODE = (ModelError, OutOfMemory)
+"""The failures for which a challenger is retired at any time."""
 
 
 class Workers:
@@ -92,7 +95,7 @@ class Workers:
             if name == head.name or name in self.retired or (account and account.retired):
                 continue
             try:
-                with self.retiring(name, (ModelError,)):
+                with self.retiring(name, OF_ITS_CODE):
                     if name in self.models and self.models[name].record and not (account and account.model):
                         self.build(name)  # it began from a champion that has now gone back
                     self._restore(head, name)
@@ -101,7 +104,7 @@ class Workers:
 
     @contextmanager
     def retiring(
-        self, name: str, kinds: tuple[type[Exception], ...] = (ModelError, ConfigError, InputError)
+        self, name: str, kinds: tuple[type[Exception], ...] = (*OF_ITS_CODE, ConfigError, InputError)
     ) -> Iterator[None]:
         """Retires that challenger if the block fails through its own fault."""
         try:

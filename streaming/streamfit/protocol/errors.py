@@ -75,6 +75,10 @@ class ClusterError(StreamfitError):
     is_transient = True
 
 
+class OutOfMemory(ClusterError):
+    """A node could not allocate what one model needs."""
+
+
 class SourceError(ClusterError):
     """The source could not be read, more often than the retry budget allows."""
 

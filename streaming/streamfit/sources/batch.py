@@ -28,6 +28,8 @@ class Batch:
         """Input that planning found to be unusable, such as a file that has gone."""
         self.commits_when_empty = True
         """False for a DStream's batch, whose number is a time and need not be recorded."""
+        self.passed_over: list[str] = []
+        """Files of the logged range that are not read."""
         self.lost_offsets = 0
         self.decoded_fields: Fields | None = None
         self.transform: str | None = None
@@ -47,9 +49,8 @@ class Batch:
         """
         raise NotImplementedError
 
-    def admit_new_columns(self) -> list[str]:
-        """Adds to `decoded_fields` the columns that have appeared since those were settled, and returns them."""
-        return []
+    def admit_new_columns(self) -> None:
+        """Gives a transform the columns that have appeared since its own were settled, even before it reads them."""
 
     def send(self, routing: BatchRouting) -> None:
         """Runs the Spark job that sends the rows of every split to the nodes, and reports each split."""

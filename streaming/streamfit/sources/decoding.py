@@ -106,12 +106,10 @@ class DecodedBatch(Batch):
                 run.revise(timeout)
         return found
 
-    def admit_new_columns(self) -> list[str]:
-        if not (self._decoding.transform and (known := self.decoded_fields)):
-            return []
-        new = to_fields([untyped(each) for each in self._infer(()) if not find_column(each.name, known)])
-        self.decoded_fields = known | new
-        return list(new)
+    def admit_new_columns(self) -> None:
+        if self._decoding.transform and (known := self.decoded_fields):
+            new = [untyped(each) for each in self._infer(()) if not find_column(each.name, known)]
+            self.decoded_fields = known | to_fields(new)
 
     def send(self, routing: BatchRouting) -> None:
         if not (self._decoding.transform and (run := self.transform_run())):

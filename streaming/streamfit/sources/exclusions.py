@@ -56,13 +56,13 @@ def as_under(exclusion: Exclusion, folders: Sequence[str]) -> Exclusion:
         is_whole = text.startswith("/") or ":/" in text
         spelled = text if is_whole or not local_path(folder) else str(Path(text).absolute())
         if "/" in text and not (inner := relative_to(folder, spelled)).startswith("/") and spelled != inner:
-            return exclusion.model_copy(update={"glob": f"./{inner}"})
+            return exclusion.model_copy(update={"glob": f"./{inner}", "source": folder})
     return exclusion
 
 
 def excluded_files(position: Position, exclusions: Sequence[Exclusion]) -> list[InputFile]:
     found = []
-    for each in (each for each in exclusions if each.covers(position.batch)):
+    for each in (each for each in exclusions if each.covers(position.batch) and each.source in (None, position.source)):
         if each.glob:
             matches = matcher([each.glob])
             found += [file for file in position.files if matches(file.name)]

@@ -156,7 +156,11 @@ class ReplayableSource(StreamSource):
             log.warning("The rest of the history in %s is left out, as [backfill] has gone.", head.position.source)
 
     def _open_log(self, head: Manifest, token: FencingToken, since: int) -> list[Position]:
-        return self.ranges.open(token, head.position, {self.name, (self.backfill or self).name}, since)
+        sources = {self.name, (self.backfill or self).name}
+        is_to_begin = self.backfill and head.position.batch is None and self.backfill.is_due(head, head.position)
+        if is_to_begin and not any(each.backfill for each in self.ranges.peek(0)):
+            sources.clear()  # what a run without the backfill has logged would come before it
+        return self.ranges.open(token, head.position, sources, since)
 
     def _backlog(self, head: Manifest, ranges: Sequence[Position]) -> list[PendingBatch]:
         """Goes on from the newest of the logged ranges, and returns those that `head` lacks."""
@@ -180,10 +184,12 @@ class ReplayableSource(StreamSource):
         return PendingBatch(partial(self._plan_logged, position), position)
 
     def _plan_logged(self, position: Position, head: Manifest) -> Batch:
-        if is_wholly_excluded(position, head.exclusions):
-            return EmptyBatch(position.model_copy(update={"files": ()}))
+        wanted = without_excluded(position, head.exclusions)
         plan = self.backfill.plan if position.backfill and self.backfill else self.plan
-        return plan(without_excluded(position, head.exclusions), for_source(head, position.source))
+        is_empty = is_wholly_excluded(position, head.exclusions)
+        batch = EmptyBatch(wanted) if is_empty else plan(wanted, for_source(head, position.source))
+        batch.passed_over += sorted({each.name for each in position.files} - {each.name for each in wanted.files})
+        return batch
 
 
 def _own_session(spark: SparkSession, is_local: bool) -> SparkSession:

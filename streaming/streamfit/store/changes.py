@@ -31,6 +31,8 @@ class Exclusion(Record):
     first: int = 0
     until: int
     glob: str | None = None
+    source: str | None = None
+    """The one directory that the glob is for, if it was written with that."""
     times_ms: tuple[int, int] | None = None
     """The first moment, and the one after the last."""
 

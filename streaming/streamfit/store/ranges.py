@@ -100,7 +100,7 @@ class RangeLog:
             return
         try:
             with self._lock:
-                if done[0] == self._loose[0]:  # or a summary has just taken some
+                if done[:1] == self._loose[:1]:  # or a summary has just taken some
                     self._replace(Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
             # Offsets say how far a stream has been read, but a directory needs every name.
             if durable.end is not None and not durable.backfill:
@@ -128,7 +128,7 @@ class RangeLog:
         return last.next_batch
 
     def spare(self, batch: int, names: Sequence[str]) -> None:
-        """Notes, before their commit, files that were rejected whole. `clean` leaves those alone."""
+        """Notes, before their commit, files that were read and not trained. `clean` leaves those alone."""
         with CHECKPOINT.writing(self._root.uri):
             self._root.create(f"{self._folder}/spared/{batch:012}-{uuid.uuid4().hex[:8]}", json.dumps(names).encode())
 
@@ -149,8 +149,9 @@ class RangeLog:
         del self._loose[: sum(each.last <= segment.last for each, _ in self._loose)]
 
     def _expire(self, generation: int) -> None:
-        kept = (each.position for each in self._store.history())
-        needed = min((each.next_batch for each in kept if each.generation == generation), default=0)
+        kept = (each.position for each in self._store.history() if each.position.generation == generation)
+        # To go on from the middle of a backfill takes the names of all its earlier files.
+        needed = min((0 if each.is_in_backfill else each.next_batch for each in kept), default=0)
         for each in self._segments():
             if each.last < needed:
                 self._root.delete(self._name(each))

@@ -26,12 +26,17 @@ def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Mani
         is_ahead = target.position.generation == head.position.generation and (
             target.position.next_batch > head.position.next_batch
         )
+        # What the restored model has learned is not left out any more.
+        exclusions = tuple(
+            each for each in head.exclusions if each in target.exclusions or each.until > target.position.next_batch
+        )
         if is_ahead:  # it is from before a replay, whose remaining batches it would learn twice
-            restored = rewound(head, target, head.exclusions)
+            restored = rewound(head, target, exclusions)
         else:
             undone = max(head.rows.trained - target.rows.trained, -head.rows.skipped)
             update = {
                 **_models_of(target, head),
+                "exclusions": exclusions,
                 "rows": head.rows + Rows(trained=-undone, skipped=undone),
                 "drift": head.drift.model_copy(update={"detector": target.drift.detector}),
             }

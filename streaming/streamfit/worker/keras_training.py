@@ -29,11 +29,9 @@ if TYPE_CHECKING:
     from streamfit.worker.server import Runner
 
 _TRANSIENT = (
-    MemoryError,
     tf.errors.AbortedError,
     tf.errors.CancelledError,
     tf.errors.DeadlineExceededError,
-    tf.errors.ResourceExhaustedError,
     tf.errors.UnavailableError,
 )
 
@@ -89,6 +87,7 @@ class KerasTraining(Training):
     """Sets TensorFlow up."""
 
     trainee = KerasTrainee
+    memory_errors = (MemoryError, tf.errors.ResourceExhaustedError)
 
     def __init__(self, runner: Runner) -> None:
         super().__init__(runner)

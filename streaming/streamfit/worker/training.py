@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from streamfit.cluster.transport import Handlers
 from streamfit.protocol import training as messages
+from streamfit.protocol.errors import OutOfMemory
 from streamfit.protocol.training import BASE
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.trainee import Trainee
@@ -18,6 +19,7 @@ class Training:
     """Hands each message to the model that it names."""
 
     trainee: ClassVar[type[Trainee]]
+    memory_errors: ClassVar[tuple[type[Exception], ...]] = (MemoryError,)
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
@@ -43,7 +45,10 @@ class Training:
             self._current.pause()
             trainee.resume()
             self._current = trainee
-        return trainee.commands[type(command)](command)
+        try:
+            return trainee.commands[type(command)](command)
+        except self.memory_errors as error:
+            raise OutOfMemory(f"A node is out of memory. {type(error).__name__}: {error}") from None
 
     def _open_attempt(self, command: messages.OpenAttempt) -> None:
         self._buffer.open(command.attempt_id, command.memory)

@@ -83,3 +83,13 @@ def test_a_challenger_that_has_won_is_promoted_only_if_it_passes_the_gate(job, a
     contest = Contest(Workers(None, job.lineup, job.writer.store, Halt()), lambda each: job.publisher.vet(each, None))
 
     assert contest.judge(account, {"model": None})[0].name == champion
+
+
+def test_a_winner_that_lacks_the_gates_metric_is_not_promoted_and_stops_nothing(job, caplog):
+    job.commit(0.9)
+    won = Comparison(judged=Differences(blocks=99, rows=1e5, mean=-0.1, champion_loss=1), bound=0.01)
+    account = job.state.head.with_account("other", model=MODEL, comparison=won, metric_names=("loss",))
+    contest = Contest(Workers(None, job.lineup, job.writer.store, Halt()), lambda each: job.publisher.vet(each, None))
+
+    assert contest.judge(account, {"model": None})[0].name == "model"
+    assert "is not promoted: The publish `metric` is 'auc'" in caplog.text

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from streamfit.layers import IdEmbedding
+from streamfit.layers import IdEmbedding, Ids
 from streamfit.layers.id_map import FIRST_ROW
 from streamfit.learning import keras_compat
 from streamfit.learning.migration.alignment import Aligner, Alignment, carried
@@ -64,6 +64,16 @@ class Carrying:
             growth.settle()
             self._cautions += [f"{self._new.label(key)}: {text}" for key, text in growth.cautions]
         tensors = [*self._kept_or_new(growth.passing if growth else set()), *self._dropped(), self._optimizer()]
+        if not growth and any(each.fate != "kept" for each in tensors[:-1]):
+            self._cautions.append(
+                "the model cannot be called on a made-up row, so its new parts keep their first values"
+            )
+        for layer in (each.layer for each in self._anatomy.uses if isinstance(each.layer, Ids)):
+            known = self._saved_axes.fields.get(
+                self._pairs.get(self._anatomy.keys.get(id(layer), ""), ""), layer.field_names
+            )
+            new = (name for field, name in enumerate(layer.field_names) if name not in known and layer.is_shared(field))
+            self._cautions += [f"{name}: it shares ids that have vectors already" for name in new]
         return MigrationPlan(tensors, list(dict.fromkeys(self._cautions)))
 
     def _has_same_rank(self, key: str, old: str) -> bool:

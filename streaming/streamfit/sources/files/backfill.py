@@ -101,7 +101,7 @@ class Backfill:
         )
 
     def plan(self, position: Position, head: Manifest) -> Batch:
-        return logged_batch(position, self._decoding, head, self._spark, self._folder)
+        return logged_batch(position, self._decoding, head, self._spark, self._folder, self._selection.accepts)
 
     def untrained(self, head: Position) -> list[InputFile]:
         """Another thread may call it."""

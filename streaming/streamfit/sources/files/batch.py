@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -37,6 +37,7 @@ SPLIT_BYTES = 16 << 20
 _SMALL_SPLIT_BYTES = 3 << 20
 _SPLITS_OF_A_FILE = 16
 LOST = Reject(None, Cause.LOST_FILE, "the file was removed after Spark had listed it, and before it was trained")
+EXCLUDED = Reject(None, Cause.LOST_FILE, "`include` or `exclude` has left the file out since it was listed")
 EMPTY = Reject(None, Cause.EMPTY, "the file is empty")
 FORBIDDEN = Reject(None, Cause.UNREADABLE_FILE, "permission to read the file is denied on every host")
 
@@ -167,7 +168,7 @@ class FileBatch(DecodedBatch):
 
     def files_rejected_whole(self, reports: Mapping[Key, SplitReport]) -> list[str]:
         samples = (each for report in (self.own_rejects, *reports.values()) for each in report.sample)
-        whole = (each for each in samples if each.position is None and each.cause not in (Cause.EMPTY, Cause.LOST_FILE))
+        whole = (each for each in samples if each.position is None and each.cause != Cause.EMPTY)
         uris = {self.origin(each.place, None, reports) for each in whole}
         return [each.name for each in self.position.files if f"{self._folder.uri}/{each.name}" in uris]
 
@@ -183,10 +184,21 @@ class FileBatch(DecodedBatch):
         return f"{split.name}, {self._decoding.decoder.position_unit} {position + 1}"
 
 
-def logged_batch(position: Position, decoding: Decoding, head: Manifest, spark: SparkSession, folder: Folder) -> Batch:
-    """Plans the files of a logged range."""
-    batch = FileBatch(position, decoding, head, spark, folder, [file.name for file in position.files])
-    for was, now in zip(position.files, batch.position.files, strict=True):
+def logged_batch(
+    position: Position,
+    decoding: Decoding,
+    head: Manifest,
+    spark: SparkSession,
+    folder: Folder,
+    accepts: Callable[[str], bool],
+) -> Batch:
+    """Plans the files of a logged range. One that the job has come to exclude since is rejected by name."""
+    wanted = [file for file in position.files if accepts(file.name) or file.name.startswith("/")]
+    batch = FileBatch(position, decoding, head, spark, folder, [file.name for file in wanted])
+    batch.passed_over = sorted({file.name for file in position.files} - {file.name for file in wanted})
+    for name in batch.passed_over:
+        batch.own_rejects.reject(EXCLUDED, f"{folder.uri}/{name}")
+    for was, now in zip(wanted, batch.position.files, strict=True):
         if now.size not in (was.size, None):
             log.warning("%s/%s has changed since it was listed, and is read as it is now.", folder.uri, now.name)
     return batch

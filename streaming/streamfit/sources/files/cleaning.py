@@ -38,7 +38,7 @@ _MARKERS = ("_SUCCESS", "._SUCCESS.crc")
 
 
 class DirectoryCleaner:
-    """Removes a file only as it was trained. One that has changed, was rejected whole or belongs to a table stays."""
+    """Removes a file only as it was trained. One that has changed, was never trained or belongs to a table stays."""
 
     def __init__(self, spark: SparkSession, folder: Folder, settings: DirectorySource, ranges: RangeLog) -> None:
         self._folder, self._ranges, self._delay = folder, ranges, settings.clean_after
@@ -122,9 +122,11 @@ class DirectoryCleaner:
         of_tables = {name for own in self._tables.group([each.name for each in files]).values() for name in own}
         for file in (each for each in files if each.name not in self.spared and each.name not in of_tables):
             info = look_up(self._folder, file.name)
+            folder, name = posixpath.split(file.name)
+            if not info and folder and folder not in self._emptied and (own := look_up(self._folder, folder)):
+                self._emptied[folder] = own.modified_ms / 1000  # an earlier run has removed the file
             if not info or info.modified_ms != file.modified_ms or file.size not in (None, info.size):
                 continue
-            folder, name = posixpath.split(file.name)
             try:
                 self._archive.take(file.name) if self._archive else self._folder.delete(file.name)
             except PermissionError as error:

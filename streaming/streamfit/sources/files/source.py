@@ -105,7 +105,7 @@ class FileSource(ReplayableSource):
         return backlog
 
     def plan(self, position: Position, head: Manifest) -> Batch:
-        return logged_batch(position, self._decoding, head, self._spark, self._folder)
+        return logged_batch(position, self._decoding, head, self._spark, self._folder, self._selection.accepts)
 
     def committed(self, head: Manifest) -> None:
         if self._cleaner:
