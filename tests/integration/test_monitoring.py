@@ -15,6 +15,7 @@ import pytest
 
 import streamfit
 from streamfit.cli.targets import targets
+from streamfit.engine.policies import comparison
 from tests.integration.harness import REPOSITORY, Job, await_rows, examples, json_lines, node_processes
 from tests.services.prometheus import Prometheus, program
 from tests.support import wait_until
@@ -47,8 +48,10 @@ def run(spark, kafka, tmp_path_factory):
     producer = threading.Thread(target=produce)
     producer.start()
     paths = {"checkpoint": folder / "checkpoint", "publish": folder / "served", "metrics_tensorboard": folder / "board"}
+    settings = {"label": "y", "xla": False, "metrics_port": 0, "challengers": {"twin": {}}}
     try:
-        with streamfit.Trainer(spark, with_ids, label="y", xla=False, metrics_port=0, **paths) as trainer:
+        with pytest.MonkeyPatch.context() as patch, streamfit.Trainer(spark, with_ids, **settings, **paths) as trainer:
+            patch.setattr(comparison, "FEWEST_BLOCKS", 2)
             trainer.attach(source={"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"})
             await_rows(trainer, 1)
             yield trainer, folder
@@ -82,6 +85,7 @@ def test_every_query_of_the_dashboard_has_data_in_a_prometheus_that_found_the_dr
     targets([Job(folder).file], home / "targets" / "streamfit.json", watch=False)
     panels = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())["panels"]
     queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
+    queries = [query for query in queries if "catch_up" not in query]  # a live job has none: see `life.py`
     queries = [query.replace("$job", folder.name).replace("$__rate_interval", "1m") for query in queries]
 
     with Prometheus(config) as prometheus:
@@ -142,7 +146,7 @@ def test_the_page_draws_live_charts_needs_nothing_outside_and_keeps_records_as_t
         expect(page.locator("#rejects tbody tr", has_text="malformed").first).to_contain_text(MARKUP.decode())
         expect(page.locator("#rejects tbody")).to_contain_text("missing_value")
         expect(page.locator("#facts")).to_contain_text("1 of 1")
-        expect(page.locator("svg path[d*=L]")).to_have_count(3)
+        expect(page.locator("svg path[d*=L]")).to_have_count(4)
         newest = page.locator("#commits tbody td").first
         expect(newest).not_to_have_text(newest.inner_text())
 
@@ -159,4 +163,4 @@ def test_a_run_that_is_healing_is_healthy_and_not_ready(run):
     wait_until(lambda: get(trainer, "/readyz")[0] == 503)
     assert get(trainer, "/healthz")[0] == 200
     wait_until(lambda: get(trainer, "/readyz")[0] == 200)
-    assert trainer._service.workers.signature, "it was ready before the new node had built the model"
+    assert trainer._service.workers.models["model"].signature, "it was ready before the new node had built the model"

@@ -98,27 +98,20 @@ def by_word(words, width=1):
     return model
 
 
-def test_a_warm_start_takes_only_a_file_with_the_builders_shapes_and_vocabulary(nodes, tmp_path):
-    def warm_start(content):
-        job.warm_start(content)
-
+def test_a_warm_start_takes_what_matches_of_a_whole_file_and_rows_follow_their_words(nodes, tmp_path):
     def saved(*arguments):
         model = built(partial(by_word, *arguments), seed=7)
         model.save(tmp_path / "earlier.keras")
-        return model, (tmp_path / "earlier.keras").read_bytes()
+        return model.get_weights()[0], (tmp_path / "earlier.keras").read_bytes()
 
     job = Job(nodes(1), partial(by_word, ["red", "blue"]), rows(1))
-    for content, message in [
-        (saved(["blue", "red"])[1], "another vocabulary"),
-        (saved(["red", "blue"], 2)[1], r"\[3, 2\] in the file, \[3, 1\] in the builder's"),
-        (saved(["red", "blue"])[1][:-100], "not a whole Keras 3 model file"),
-    ]:
-        with pytest.raises(ConfigError, match=message):
-            warm_start(content)
+    with pytest.raises(ConfigError, match="not a whole Keras 3 model file"):
+        job.warm_start(saved(["red", "blue"])[1][:-100])
 
-    model, content = saved(["red", "blue"])
-    warm_start(content)
-    np.testing.assert_array_equal(job.state().weights[0], model.get_weights()[0])
+    for words, order in [(["blue", "red"], [0, 2, 1]), (["red", "blue"], [0, 1, 2])]:
+        table, content = saved(words)
+        job.warm_start(content)
+        np.testing.assert_array_equal(job.state().weights[0], table[order])
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -64,6 +64,8 @@ class Scenario:
         self.backfill = random.randint(0, self.batches) if self.is_replayable and chance() < 0.3 else 0
         """How many of the batches are history, which the source submits before it starts its stream."""
         self.crashes = random.sample(CRASHES, random.randint(1, 4))
+        if "replay" in self.crashes and chance() < 0.2:
+            self.faults_at_any_moment.append("replay")
 
     def model_before(self, batch, excluded=()):
         """The model that has learned each batch before this one once, and in order."""

@@ -10,6 +10,7 @@ from tests.integration import life
 DAY_MS = 86_400_000
 
 
+@pytest.mark.long
 def test_each_record_is_learned_once_through_a_backfill_a_promotion_a_replay_and_a_migration(
     make_trainer, kafka, checkpoint, tmp_path
 ):

@@ -10,7 +10,7 @@ import pytest
 from streamfit.protocol.ranges import Position
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files import batch as files
-from streamfit.sources.files import source
+from streamfit.sources.files import selection
 from streamfit.sources.query import query_log
 from streamfit.store.manifest import NOTHING
 from streamfit_connectors.filesystems.local import LocalFolder
@@ -73,9 +73,9 @@ def test_one_trigger_gives_many_batches_which_grow_in_a_backlog_unless_they_are_
         input_.keys.pop("max_files_per_batch")
         input_.keys |= {"max_files_per_batch": limit} if limit else {}
         input_.add(55)
-        monkeypatch.setattr(source, "_BACKLOG_FILES", 25)
+        monkeypatch.setattr(selection, "_BACKLOG_FILES", 25)
         monkeypatch.setattr(
-            source, "_BACKLOG_BYTES", sum((drops / name).stat().st_size for name in [*input_.contents][:30])
+            selection, "_BACKLOG_BYTES", sum((drops / name).stat().st_size for name in [*input_.contents][:30])
         )
         consumer = Consumer(spark, input_, checkpoint)
         consumer.run_until_idle()

@@ -73,13 +73,15 @@ def test_nothing_is_published_during_a_backfill(job):
     assert job.published() == [0.8]
 
 
+WON = Comparison(judged=Differences(blocks=99, rows=1e5, mean=-0.1, champion_loss=1, late_champion_loss=1), bound=0.01)
+
+
 @pytest.mark.parametrize(("auc", "champion"), [(0.85, "model"), (0.9, "other")])
 def test_a_challenger_that_has_won_is_promoted_only_if_it_passes_the_gate(job, auc, champion):
     job.commit(0.9)
     job.published()
-    won = Comparison(judged=Differences(blocks=99, rows=1e5, mean=-0.1, champion_loss=1), bound=0.01)
     scores = {"scores": {"auc": auc}, "recent_scores": {"auc": auc}}
-    account = job.state.head.with_account("other", model=MODEL, comparison=won, **scores)
+    account = job.state.head.with_account("other", model=MODEL, comparison=WON, **scores)
     contest = Contest(Workers(None, job.lineup, job.writer.store, Halt()), lambda each: job.publisher.vet(each, None))
 
     assert contest.judge(account, {"model": None})[0].name == champion
@@ -87,8 +89,7 @@ def test_a_challenger_that_has_won_is_promoted_only_if_it_passes_the_gate(job, a
 
 def test_a_winner_that_lacks_the_gates_metric_is_not_promoted_and_stops_nothing(job, caplog):
     job.commit(0.9)
-    won = Comparison(judged=Differences(blocks=99, rows=1e5, mean=-0.1, champion_loss=1), bound=0.01)
-    account = job.state.head.with_account("other", model=MODEL, comparison=won, metric_names=("loss",))
+    account = job.state.head.with_account("other", model=MODEL, comparison=WON, metric_names=("loss",))
     contest = Contest(Workers(None, job.lineup, job.writer.store, Halt()), lambda each: job.publisher.vet(each, None))
 
     assert contest.judge(account, {"model": None})[0].name == "model"
