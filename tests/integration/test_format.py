@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import streamfit
 from streamfit.config.settings import CheckpointSettings
 from streamfit.store import repairs
 from tests.fixtures.format_1 import model as format_1
@@ -44,3 +45,27 @@ def test_a_format_gives_its_status_its_predictions_and_goes_on_from_its_place(
     exported.load_weights(checkpoint.with_name("old.keras"))
     predictions = exported({"word": tf.constant(["even", "odd"]), "x": tf.constant([[1.0], [3.0]])})
     np.testing.assert_allclose(np.ravel(predictions), expected["predictions"], atol=1e-5)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", [format_1, format_2], ids=["1", "2"])
+def test_a_released_format_is_migrated_once_it_has_been_with_the_unchanged_model(model, make_trainer, checkpoint):
+    def frozen():
+        built = model.build()
+        built.layers[-1].trainable = False
+        built.compile("adam", "mse")
+        return built
+
+    shutil.copytree(Path(model.__file__).parent / "checkpoint", checkpoint)
+    old, before = committed(checkpoint)
+    with pytest.raises(streamfit.ConfigError, match="unchanged"):
+        make_trainer(frozen).migrate()
+
+    make_trainer(model.build).migrate()
+    make_trainer(frozen).migrate()
+
+    head, after = committed(checkpoint)
+    assert (head.sequence, head.position, head.rows) == (old.sequence + 2, old.position, old.rows)
+    learned = [[each.tobytes() for name, each in arrays.items() if "(" not in name] for arrays in (before, after)]
+    assert len(learned[0]) >= 3
+    assert sorted(learned[0]) == sorted(learned[1])

@@ -38,7 +38,7 @@ def status(file: Path, as_json: bool) -> None:
         "recent": spell_scores(head.recent_scores),
         "overall": spell_scores(head.overall_scores),
         "held back": head.held_batches and f"{head.held_batches:,} batches",
-        "drift": head.drift.alarms and f"{head.drift.alarms:,} alarms",
+        "drift": head.drift.alarms and f"{head.drift.alarms:,} alarm{'s' * (head.drift.alarms > 1)}",
         "weights": head.parts and f"sha256 {head.weights_sha256}",
         "excluded": harmless(", ".join(each.text for each in head.exclusions)),
         "models": harmless("\n".join(model_table(head))),

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from streamfit.cli.session import folders, spark_session, training_conf
+from streamfit.cli.standings import spell_undone
 from streamfit.cli.terminal import harmless, show_messages
 from streamfit.config.job import load_job
 from streamfit.engine import migration, operations
@@ -61,6 +62,8 @@ def rollback(file: Path, request: Rollback) -> None:
         before = store.head()
         after = operations.roll_back(store, job.settings, request, job.source, open_folder)
         print(f"Commit {after.sequence} has the model of commit {request.to}; {_outcome(before, after)}.", flush=True)
+        for line in spell_undone(before, after):
+            print(harmless(line))
         if request.replay and after.exclusions:
             print(f"Left out: {harmless(', '.join(each.text for each in after.exclusions))}.")
         if job.settings.publish and (version := operations.publish_rollback(store, after, job.lineup(), open_folder)):
@@ -70,7 +73,7 @@ def rollback(file: Path, request: Rollback) -> None:
 def _outcome(before: Manifest, after: Manifest) -> str:
     if after.replay:
         batches = after.replay.until - after.position.next_batch
-        return f"start the job, and it will train {batches:,} batch{'es' * (batches > 1)} again before it goes on"
+        return f"start the job, and it will go through {batches:,} batch{'es' * (batches > 1)} again before new input"
     undone = before.rows.trained - after.rows.trained
     return f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
 
@@ -90,7 +93,10 @@ def migrate(file: Path, dry_run: bool, verbose: bool) -> None:
             raise CheckpointError(str(error)) from None
     print(harmless(str(done)))
     if done.commit:
-        print(f"Commit {done.commit} has the new model. `streamfit rollback JOB --to {done.commit - 1}` undoes it.")
+        print(
+            f"Commit {done.commit} has the new model. To undo it, put the job's files back and run "
+            f"`streamfit rollback JOB --to {done.commit - 1}`."
+        )
     elif done.plans:
         print("Nothing was changed, as this was a dry run.")
 

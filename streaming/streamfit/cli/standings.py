@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from streamfit.config.quantities import spell_duration
-from streamfit.store.manifest import Challenger, Manifest, ModelAccount
+from streamfit.engine.policies.comparison import FEWEST_BLOCKS
+from streamfit.store.manifest import Challenger, Manifest, ModelAccount, ModelRecord
 
 
 def spell_catch_up(head: Manifest, seconds_left: float | None = None) -> str:
@@ -19,6 +20,18 @@ def spell_catch_up(head: Manifest, seconds_left: float | None = None) -> str:
         left = _counted(head.position.backfill.files_left if head.position.backfill else 0, "file", "files")
     time = "" if seconds_left is None else f", about {spell_duration(max(round(seconds_left), 1))}"
     return f"{kind} {int(100 * done)}%, {left} left{time}"
+
+
+def spell_undone(before: Manifest, after: Manifest) -> Iterator[str]:
+    """What a rollback has undone, besides learning."""
+    if after.name != before.name:
+        yield f"The champion is {after.name} again, and no longer {before.name}."
+    for name, account in before.accounts.items():
+        earlier = after.accounts[name].model if name in after.accounts else None
+        if account.model and not earlier:
+            yield f"{name} had no state then. If it is still in the job, it begins from the champion's."
+        elif account.model and earlier and _differ(earlier, account.model):
+            yield f"{name} was another model then. Put the job's files back as they were, or run `streamfit migrate`."
 
 
 def model_table(head: Manifest) -> list[str]:
@@ -41,6 +54,11 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
 
 
+def _differ(earlier: ModelRecord, later: ModelRecord) -> bool:
+    """An early release recorded less of a model."""
+    return any(later.fingerprint.get(group, each) != each for group, each in earlier.fingerprint.items())
+
+
 def _loss(account: ModelAccount) -> str:
     return f"{account.recent_scores['loss']:.4g}" if "loss" in account.recent_scores else ""
 
@@ -52,7 +70,9 @@ def _difference(account: ModelAccount) -> str:
         return " ".join(account.retired.split())
     if not (account.comparison and account.comparison.judged.blocks):
         return "not compared yet"
-    return f"{_margin(account)} over {account.comparison.judged.rows:,.0f} rows"
+    judged = account.comparison.judged
+    wait = max(FEWEST_BLOCKS - judged.blocks, 0) * judged.rows / judged.blocks
+    return f"{_margin(account)} over {judged.rows:,.0f} rows" + (f"; a bound after {wait:,.0f} more" if wait else "")
 
 
 def _margin(account: Challenger) -> str:

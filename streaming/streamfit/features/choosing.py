@@ -109,8 +109,9 @@ class Chooser:
             if name in parents_of(self._fields):
                 close = [each for each in self._fields if each.startswith(f"{name}.")]
             if close:
+                hint = " Write a dotted name in quotes." if "." in close[0] else ""
                 raise InputError(
-                    f"The source has no column {name!r}. Did you mean {listing(close)}? Write a dotted name in quotes. "
+                    f"The source has no column {name!r}. Did you mean {listing(close)}?{hint} "
                     "A column that has not appeared yet can be added with `types`."
                 )
 

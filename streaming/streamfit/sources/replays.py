@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from streamfit.config.settings import CheckpointSettings
-from streamfit.config.sources import KafkaSource, Source
+from streamfit.config.sources import DirectorySource, KafkaSource, Source
 from streamfit.protocol.errors import ConfigError, InputError
 from streamfit.protocol.ranges import RANGE_LOG, Position
 from streamfit.sources import exclusions as excluding
@@ -82,9 +82,10 @@ def _planned(
             gone += [] if info else [uri]
             changed += [uri] if info and info != (file.size, file.modified_ms) else []
     if gone:
+        hint = f" (see {source.archive})" if isinstance(source, DirectorySource) and source.archive else ""
         raise InputError(
             f"The replay needs input that has gone:{indented(gone)}\n"
-            "Nothing was changed. Put it back, leave it out with `--exclude`, or go back to a later commit."
+            f"Nothing was changed. Put it back{hint}, leave it out with `--exclude`, or go back to a later commit."
         )
     restored = repairs.rewound(head, target, exclusions)
     return restored.model_copy(update={"scores_since": head.sequence + 1}), changed

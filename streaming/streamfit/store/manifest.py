@@ -202,7 +202,11 @@ class Manifest(ModelAccount):
             return self
         if not (chosen := self.challengers.get(name)) or not chosen.model:
             others = ", ".join(each.name for each in self.challengers.values() if each.model) or "none"
-            why = f"was retired: {chosen.retired}" if chosen and chosen.retired else "has not been trained"
+            why = (
+                f"was retired: {chosen.retired}"
+                if chosen and chosen.retired
+                else "has not been trained: it joins when `train` next starts"
+            )
             raise ConfigError(f"The challenger {name!r} {why.rstrip('.')}. Those that are learning: {others}.")
         rest = {key: each.model_copy(update={"comparison": None}) for key, each in self.challengers.items()}
         del rest[name]

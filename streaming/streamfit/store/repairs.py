@@ -69,6 +69,8 @@ def commit_change(
     writer: Writer, changed: Manifest, kind: ChangeKind, summary: str, state: Snapshot | None = None
 ) -> Manifest:
     """Commits what an operator has made of the writer's head."""
+    if kind != "promotion" and changed.name != writer.head.name:
+        summary += f", with {changed.name} as the champion"
     change = Change(kind=kind, summary=summary, batches=(writer.head.position.next_batch, changed.position.next_batch))
     update = {"kind": kind, "batch_rows": Rows(), "batch_count": 0}
     return writer.commit(changed.with_changes(change).model_copy(update=update), state)
