@@ -73,6 +73,7 @@ def test_a_killed_program_is_replaced_in_place_and_a_lost_node_by_a_launch(
     assert tallies(checkpoint) == Counter(range(310))
 
 
+@pytest.mark.long
 def test_a_slow_node_is_left_alone_and_a_frozen_one_is_restarted(make_trainer, gate, tmp_path, drops, checkpoint):
     trainer = make_trainer(partial(tally.gated, str(tmp_path)), stall_timeout="9s")
     (tmp_path / "slow").touch()

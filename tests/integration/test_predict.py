@@ -61,6 +61,7 @@ def test_scores_equal_the_keras_models_and_rows_are_checked_as_in_training(
         streamfit.predict(frame, drops)
 
 
+@pytest.mark.long
 def test_lists_and_awkward_names_train_publish_and_score_and_their_classes_keep_their_order(
     spark, train_backlog, drops, checkpoint, tmp_path
 ):

@@ -92,6 +92,7 @@ def test_poison_is_never_published_and_a_lasting_shift_is_reported_and_then_lear
     assert all(accuracy(served, card["version"], (-1, 2, -0.5)) > 0.9 for card in after)
 
 
+@pytest.mark.long
 def test_a_held_out_file_keeps_a_worse_model_off_hdfs_and_a_rollback_goes_past_the_gate(
     spark, make_trainer, hdfs, drops, checkpoint, tmp_path, caplog
 ):
@@ -118,6 +119,7 @@ def test_a_held_out_file_keeps_a_worse_model_off_hdfs_and_a_rollback_goes_past_t
     assert versions.cards()[0]["position"]["batch"] == 1
 
 
+@pytest.mark.long
 def test_publishing_that_fails_is_tried_again_while_training_goes_on(make_trainer, drops, tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError("No space left on device")

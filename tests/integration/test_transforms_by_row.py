@@ -75,6 +75,7 @@ def test_the_nodes_get_the_same_rows_as_through_the_jvm(spark, drops, tmp_path, 
     assert bypassed == rows(lambda _: None)
 
 
+@pytest.mark.long
 def test_training_begins_while_spark_reads_and_is_undone_if_a_later_record_raises(
     make_trainer, drops, checkpoint, tmp_path, caplog
 ):

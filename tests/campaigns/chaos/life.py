@@ -13,13 +13,17 @@ from tests.integration.harness import tallies, weights
 from tests.support import are_gone, wait_until
 
 HISTORY, BATCHES, EXCLUDED = 3, 12, 8
+TOPIC = "life"
+"""One name for both jobs, as it decides which worker gets which row."""
 DRIVER = "tests.campaigns.chaos.driver"
 
 
 def run_life(spark, servers, folder, source, random):
-    stores = [
-        Life(spark, servers, folder / name, source, chance).live() for name, chance in (("a", random), ("b", None))
-    ]
+    stores = []
+    for name, chance in (("disturbed", random), ("undisturbed", None)):
+        stores.append(Life(spark, servers, folder / name, source, chance).live())
+        if source == "kafka":
+            servers.kafka.delete_topic(TOPIC)
     expected = Counter(each for each in range(BATCHES * ROWS) if each // ROWS != EXCLUDED)
     for model in ("model", "twin"):
         assert tallies(stores[0], model) == expected, f"{model} has not learned each row once"
@@ -40,7 +44,7 @@ class Life:
         history = Drops(folder / "history")
         for _ in range(HISTORY):
             history.add_batch()
-        self._stream = Topic(servers.kafka) if source == "kafka" else Drops(folder / "drops")
+        self._stream = Topic(servers.kafka, TOPIC) if source == "kafka" else Drops(folder / "drops")
         self._stream.batches = HISTORY
         checkpoint = f"{servers.hdfs.uri}/{uuid.uuid4().hex}"
         self._store = Store(open_folder(checkpoint, spark.sparkContext))

@@ -23,9 +23,9 @@ class Drops:
 
 
 class Topic:
-    def __init__(self, kafka):
+    def __init__(self, kafka, name=None):
         self._kafka = kafka
-        self._topic = kafka.create_topic()
+        self._topic = kafka.create_topic(name)
         self.settings = {
             "bootstrap_servers": kafka.address,
             "topics": [self._topic],

@@ -4,6 +4,7 @@ import json
 import time
 from collections import Counter
 
+import pytest
 from pyspark.sql import functions as F
 
 from streamfit.config.sources import parse_source
@@ -25,6 +26,7 @@ def send(kafka, topic, *messages):
         producer.close(10)
 
 
+@pytest.mark.long
 def test_a_transform_has_the_messages_columns_and_records_deleted_after_planning_are_counted(
     make_trainer, kafka, topic, checkpoint, monkeypatch
 ):

@@ -35,6 +35,7 @@ def lag(trainer):
     return sum(found) if found else None
 
 
+@pytest.mark.long
 def test_one_run_takes_tombstones_transactions_new_partitions_and_a_broker_restart(
     make_trainer, kafka, topic, checkpoint
 ):
