@@ -13,7 +13,7 @@ from streamfit.store import repairs
 from tests.fixtures.format_1 import model as format_1
 from tests.fixtures.format_2 import model as format_2
 from tests.fixtures.format_3 import model as format_3
-from tests.integration.harness import await_rows, committed, rejects, store_at
+from tests.integration.harness import await_rows, committed, rejects, store_at, weights
 
 
 @pytest.mark.parametrize(
@@ -57,15 +57,14 @@ def test_a_released_format_is_migrated_once_it_has_been_with_the_unchanged_model
         return built
 
     shutil.copytree(Path(model.__file__).parent / "checkpoint", checkpoint)
-    old, before = committed(checkpoint)
+    old, before = store_at(checkpoint).head(), weights(checkpoint)
     with pytest.raises(streamfit.ConfigError, match="unchanged"):
         make_trainer(frozen).migrate()
 
     make_trainer(model.build).migrate()
     make_trainer(frozen).migrate()
 
-    head, after = committed(checkpoint)
+    head, after = store_at(checkpoint).head(), weights(checkpoint)
     assert (head.sequence, head.position, head.rows) == (old.sequence + 2, old.position, old.rows)
-    learned = [[each.tobytes() for name, each in arrays.items() if "(" not in name] for arrays in (before, after)]
-    assert len(learned[0]) >= 3
-    assert sorted(learned[0]) == sorted(learned[1])
+    assert len(before) >= 3
+    assert sorted(each.tobytes() for each in before) == sorted(each.tobytes() for each in after)

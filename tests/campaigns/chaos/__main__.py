@@ -51,7 +51,8 @@ def main():
             if faults:
                 hits += run_campaign(spark, servers, folder / source, source, faults, random)
             run_life(spark, servers, folder / f"{source}-life", source, random)
-    report(hits)
+    if hits:
+        report(hits)
     shutil.rmtree(folder)
 
 
