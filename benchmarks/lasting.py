@@ -1,10 +1,13 @@
 """What a directory's job costs after many files have passed, with `clean` and without."""
 
 import gc
+import os
 import shutil
 import statistics
 import tracemalloc
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from pyspark.sql import SparkSession
@@ -21,12 +24,12 @@ MEASURES = ("Seconds for 1,000 files", "Logs under the checkpoint, KB", "Python'
 
 
 def log_bytes(checkpoint: Path) -> int:
+    """The job deletes files and folders meanwhile, which `os.walk` passes over."""
     total = 0
-    for file in (each for name in ("ranges", "spark") for each in (checkpoint / name).glob("**/*")):
-        try:
-            total += file.stat().st_size
-        except FileNotFoundError:
-            continue
+    for folder, _, names in chain(os.walk(checkpoint / "ranges"), os.walk(checkpoint / "spark")):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += Path(folder, name).stat().st_size
     return total
 
 
