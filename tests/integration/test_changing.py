@@ -53,6 +53,7 @@ def test_a_file_in_both_the_history_and_the_source_is_trained_once_and_globs_cho
         make_trainer().attach(source=keys, backfill={"path": drops / "scratch"})
 
 
+@pytest.mark.long
 def test_after_a_refused_first_batch_a_backfill_still_comes_first_and_exclude_reaches_the_logged_file(
     make_trainer, train_backlog, drops, checkpoint, tmp_path
 ):
@@ -188,6 +189,7 @@ def test_a_replay_has_the_bits_of_a_run_without_the_input_and_challengers_change
     assert status["rows"] == {"read": 540, "trained": 360, "rejected": 0, "skipped": 180}
 
 
+@pytest.mark.long
 def test_a_migration_adds_a_column_that_only_new_files_have_and_can_be_rolled_back(make_trainer, drops, checkpoint):
     def prepare(frame):
         return frame.withColumn("y", frame.y * 2)

@@ -63,6 +63,7 @@ def hold_in_mid_batch(job, run, name, ids):
     run.wait_for(lambda: list(job.folder.glob("waiting-*")))
 
 
+@pytest.mark.long
 def test_a_run_can_be_read_exported_and_stopped_from_outside(tmp_path):
     import keras
 
@@ -208,6 +209,7 @@ def test_a_terminal_gets_a_live_view_and_ctrl_c_stops_cleanly(tmp_path):
     assert "batch 1:" not in text
 
 
+@pytest.mark.long
 def test_unusable_input_exits_2_with_the_columns_in_a_json_log(tmp_path):
     with Job(tmp_path, "tests.tally:build", model={"label": "late"}) as job:
         drop(job.drops, "a.csv", id_csv(range(5)))

@@ -26,6 +26,7 @@ def unchanged(frame):
     return frame
 
 
+@pytest.mark.long
 def test_features_are_inferred_once_and_kept_and_their_tables_are_measured(
     spark, make_trainer, drops, checkpoint, tmp_path, caplog
 ):

@@ -21,6 +21,7 @@ def with_a_broken_metric():
     return model
 
 
+@pytest.mark.long
 def test_each_fault_is_named_and_no_input_is_used_up(make_trainer, drops, checkpoint, tmp_path, caplog):
     def metric(name):
         trainer.await_termination(timeout=0)

@@ -95,6 +95,7 @@ def test_a_slow_node_is_left_alone_and_a_frozen_one_is_restarted(make_trainer, g
     assert tallies(checkpoint) == Counter(range(1600))
 
 
+@pytest.mark.long
 def test_a_model_that_always_raises_on_step_3_ends_the_run_after_two_tries(train_backlog, drops, checkpoint, caplog):
     def on_step(ids):
         if 64 in ids:

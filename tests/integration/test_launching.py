@@ -48,6 +48,7 @@ def test_init_writes_a_job_that_is_submitted_to_a_standalone_cluster_and_learns(
     assert any(app["name"] == "streamfit job" for app in standalone.report()["completedapps"])
 
 
+@pytest.mark.long
 def test_check_judges_rejects_beyond_the_first_file_and_tries_the_export_before_any_commit(spark, tmp_path):
     (tmp_path / "model.py").write_text((REPOSITORY / "tests" / "models.py").read_text() + UNEXPORTABLE)
     job = Job(tmp_path, "model.py:unexportable", publish={"path": "published"})

@@ -91,6 +91,7 @@ def test_a_batch_that_spark_replays_is_skipped_and_the_worker_count_may_change(t
     assert status["batches"] == 2
 
 
+@pytest.mark.long
 def test_an_update_that_overflows_is_dropped_and_counted(train_backlog, drops, checkpoint):
     x, y = examples(96, 0)
     y[5] = 1e30  # the loss overflows

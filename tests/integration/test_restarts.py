@@ -80,6 +80,7 @@ def test_a_commit_that_fails_is_applied_once(make_trainer, drops, checkpoint, mo
     assert not failures
 
 
+@pytest.mark.long
 def test_a_vocabulary_that_changed_is_refused_by_name(train_backlog, drops):
     def builder(words):
         def build():

@@ -17,6 +17,7 @@ from tests.integration.harness import await_rows, drop, id_csv, store_at, tallie
 from tests.integration.kafka.support import secured
 
 
+@pytest.mark.long
 def test_faulty_launches_leave_the_running_job_alone_and_a_sound_one_replaces_it(
     make_trainer, kafka, drops, checkpoint, tmp_path, monkeypatch
 ):

@@ -277,6 +277,7 @@ def test_a_transform_that_reads_only_some_rows_still_has_every_reject_counted(st
     assert (feed.send("x,y\n1,1\n2\n"), feed.rejected) == ([], [(2, "malformed")])
 
 
+@pytest.mark.long
 def test_a_job_widens_rejects_with_origins_and_stops_without_a_retry(make_trainer, drops, checkpoint):
     def prepare(frame):
         return frame.withColumn("id", frame.amount * 2 + F.dayofmonth(F.to_timestamp("at")) - 1)

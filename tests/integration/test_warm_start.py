@@ -10,6 +10,7 @@ from tests import models
 from tests.integration.harness import drop, id_csv, weights
 
 
+@pytest.mark.long
 def test_a_new_job_begins_from_the_file_and_a_restart_ignores_it(train_backlog, drops, checkpoint, tmp_path):
     build, file = partial(models.tally, 4), tmp_path / "earlier.keras"
     drop(drops, "0.csv", id_csv([0, 1, 1]))

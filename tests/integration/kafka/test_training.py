@@ -74,6 +74,7 @@ def test_one_run_takes_tombstones_transactions_new_partitions_and_a_broker_resta
     wait_until(lambda: kafka.group_offsets(f"group-{topic}") == {(topic, 0): 27, (topic, 1): 11})
 
 
+@pytest.mark.long
 def test_lag_on_a_users_own_dataframe_counts_from_the_committed_model(spark, make_trainer, kafka, tmp_path, checkpoint):
     topic = kafka.create_topic(partitions=2)
     for partition in (0, 1):

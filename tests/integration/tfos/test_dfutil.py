@@ -63,6 +63,7 @@ def test_a_frame_comes_back_from_hdfs_whole_or_streamed(spark, sc, hdfs, monkeyp
         assert sorted(map(tuple, dfutil.loadTFRecords(sc, location, ["f"]).collect())) == sorted(ROWS)
 
 
+@pytest.mark.long
 def test_a_model_maps_several_columns_and_outputs_and_names_what_it_lacks(spark, tmp_path):
     import keras
 

@@ -93,6 +93,7 @@ def start_and_await(start, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_a_feed_that_is_not_consumed_times_out_and_shows_where_the_function_is(sc, start_and_await):
     def stuck(*_):
         time.sleep(1000)

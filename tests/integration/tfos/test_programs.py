@@ -112,6 +112,7 @@ def test_more_parallel_copies_than_slots_fail_when_sparks_barrier_check_would(ap
     assert re.search(rf"need 3 task slots.* after 2s \({BARRIER_CHECK}.*Lower `num_executors`", output)
 
 
+@pytest.mark.long
 def test_synchronous_training_from_zipped_csv_rdds(spark, trained, tmp_path):
     assert accuracy(spark, trained, tmp_path) > 0.7
 
