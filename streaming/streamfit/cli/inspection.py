@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from streamfit.cli.session import folders
-from streamfit.cli.standings import aligned, model_table, spell_catch_up
+from streamfit.cli.standings import aligned, counted, model_table, spell_catch_up
 from streamfit.cli.terminal import harmless, spell_scores
 from streamfit.config.job import load_job
 from streamfit.store.manifest import Manifest
@@ -38,7 +38,7 @@ def status(file: Path, as_json: bool) -> None:
         "recent": spell_scores(head.recent_scores),
         "overall": spell_scores(head.overall_scores),
         "held back": head.held_batches and f"{head.held_batches:,} batches",
-        "drift": head.drift.alarms and f"{head.drift.alarms:,} alarm{'s' * (head.drift.alarms > 1)}",
+        "drift": head.drift.alarms and counted(head.drift.alarms, "alarm", "alarms"),
         "weights": head.parts and f"sha256 {head.weights_sha256}",
         "excluded": harmless(", ".join(each.text for each in head.exclusions)),
         "models": harmless("\n".join(model_table(head))),

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from streamfit.cli.session import folders, spark_session, training_conf
-from streamfit.cli.standings import spell_undone
+from streamfit.cli.standings import counted, spell_undone
 from streamfit.cli.terminal import harmless, show_messages
 from streamfit.config.job import load_job
 from streamfit.engine import migration, operations
@@ -72,8 +72,8 @@ def rollback(file: Path, request: Rollback) -> None:
 
 def _outcome(before: Manifest, after: Manifest) -> str:
     if after.replay:
-        batches = after.replay.until - after.position.next_batch
-        return f"start the job, and it will go through {batches:,} batch{'es' * (batches > 1)} again before new input"
+        batches = counted(after.replay.until - after.position.next_batch, "batch", "batches")
+        return f"start the job, and it will go through {batches} again before new input"
     undone = before.rows.trained - after.rows.trained
     return f"{abs(undone):,} rows now count as {'skipped' if undone >= 0 else 'trained again'}"
 

@@ -15,9 +15,9 @@ def spell_catch_up(head: Manifest, seconds_left: float | None = None) -> str:
         return ""
     kind, done = head.catch_up
     if head.replay:
-        left = _counted(head.replay.until - head.position.next_batch, "batch", "batches")
+        left = counted(head.replay.until - head.position.next_batch, "batch", "batches")
     else:
-        left = _counted(head.position.backfill.files_left if head.position.backfill else 0, "file", "files")
+        left = counted(head.position.backfill.files_left if head.position.backfill else 0, "file", "files")
     time = "" if seconds_left is None else f", about {spell_duration(max(round(seconds_left), 1))}"
     return f"{kind} {int(100 * done)}%, {left} left{time}"
 
@@ -81,5 +81,5 @@ def _margin(account: Challenger) -> str:
     return f"{account.comparison.judged.mean:+.3g} ± {'?' if bound is None else format(bound, '.2g')}"
 
 
-def _counted(count: int, one: str, several: str) -> str:
+def counted(count: int, one: str, several: str) -> str:
     return f"{count:,} {one if count == 1 else several}"

@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streamfit.cli import json_logs
-from streamfit.cli.standings import model_table, spell_catch_up, spell_challengers
+from streamfit.cli.standings import counted, model_table, spell_catch_up, spell_challengers
 from streamfit.config.quantities import spell_duration
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ def spell_lag(lag: Lag | None) -> str:
     if lag is None:
         return "unknown"
     counts = {"file": lag.files, "record": sum(each.records for each in lag.partitions.values())}
-    waiting = ", ".join(f"{count:,} {unit}{'s' * (count != 1)}" for unit, count in counts.items() if count)
+    waiting = ", ".join(counted(count, unit, f"{unit}s") for unit, count in counts.items() if count)
     return f"{spell_duration(lag.seconds)} ({waiting})" if waiting else "none"
 
 
