@@ -33,6 +33,8 @@ class Tally:
     """Added to every row's loss, so that one model can be better than another."""
     fails_on: int | None = None
     """An id at which it raises."""
+    label_step: int = 0
+    """A row counts for its id plus its label times this, so that the tallies show which label each id got."""
 
 
 def build(**options):
@@ -89,6 +91,8 @@ class TallyLearner:
     def run(self, columns, step_plan, first_step):
         for start, rows, total, _ in step_plan.tolist():
             ids = columns[0][start : start + rows]
+            if self._tally.label_step:
+                ids = ids + self._tally.label_step * columns[1][start : start + rows, 0].astype(ids.dtype)
             if self._on_step and rows:
                 self._on_step(ids)
             if self._tally.fails_on is not None and self._tally.fails_on in ids:
@@ -100,18 +104,33 @@ class TallyLearner:
                 np.subtract.at(self._weights, np.concatenate(self._ring.all_gather(ids)), 1)
             self.progress += 1
 
-    def finish(self):
+    def finish(self, adds_to_scores):
         sums = self._ring.all_reduce(self._sums)
         spans = {"scores": sums}
         if self._learns:
-            fading = math.exp(-sums[1] / self._settings.score_window)
-            self._totals = {"recent": self._totals["recent"] * fading + sums, "overall": self._totals["overall"] + sums}
-            spans |= self._totals
-        scores = {name: {"loss": total / rows} for name, (total, rows) in spans.items()}
-        return TrainingReport(trained=int(sums[1]), step_losses=self._losses, metric_names=("loss",), **scores)
+            spans = self._added(sums) if adds_to_scores else {}
+        return TrainingReport(trained=int(sums[1]), step_losses=self._losses, metric_names=("loss",), **_losses(spans))
+
+    def predict(self, columns):
+        """The rows that it has learned so far, which shows when an event was predicted."""
+        return {"embedding": np.full((len(columns[0]), 1), self._tally.offset - self._weights.sum(), np.float32)}
+
+    def assess(self, predicted):
+        values, size = predicted["embedding"].predictions[:, 0].astype(float), self._settings.batch_size
+        steps = [StepLoss(each.sum(), len(each)) for each in np.split(values, range(size, len(values), size))]
+        return TrainingReport(honest_losses=steps, **_losses(self._added(np.array([values.sum(), len(values)]))))
+
+    def _added(self, sums):
+        fading = math.exp(-sums[1] / self._settings.score_window)
+        self._totals = {"recent": self._totals["recent"] * fading + sums, "overall": self._totals["overall"] + sums}
+        return {"scores": sums, **self._totals}
 
     def choose_loop(self, sample, timed):
         return LoopChoice(False, "it is NumPy")
+
+
+def _losses(spans):
+    return {name: {"loss": total / rows} for name, (total, rows) in spans.items()}
 
 
 class TallyTrainee(Trainee):
@@ -119,7 +138,7 @@ class TallyTrainee(Trainee):
         self._tally = self.job.builder.load(self.runner.folder)(**self.job.settings.model.options)
         return False
 
-    def bind(self, fields, features):
+    def bind(self, fields, features, late):
         settings, size = self.job.settings.model, self._tally.size
         (label,) = settings.labels
         wanted = (
@@ -136,7 +155,9 @@ class TallyTrainee(Trainee):
                 Entry(key=OPTIMIZER, role="layer", holds="SGD", name="optimizer"),
             ),
         )
-        return TallyLearner(self._tally, record, settings, self.ring), BoundModel(signature, record)
+        return TallyLearner(self._tally, record, settings, self.ring), BoundModel(
+            signature, record, "", {"embedding": 1}, ("loss",)
+        )
 
     def warm_start(self, keras_file):
         raise NotImplementedError("Only Keras can read its files: use `models.tally`.")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from streamfit.cluster.transport import host_and_port
 from streamfit.config.code import Code, capture, locate
 from streamfit.config.keywords import settings_from_keywords
+from streamfit.config.labels import LabelSources, parse_labels
 from streamfit.config.lineup import Lineup, with_challengers
 from streamfit.config.sources import Source, parse_attached_source, parse_backfill, parse_source
 from streamfit.engine import operations
@@ -102,6 +103,7 @@ class Trainer:
         stream: Any = None,
         *,
         source: Mapping[str, Any] | None = None,
+        labels: Mapping[str, Any] | None = None,
         backfill: Mapping[str, Any] | None = None,
         trigger: str | float | None = None,
         until_idle: bool = False,
@@ -110,15 +112,23 @@ class Trainer:
 
         `stream` is a streaming DataFrame or a DStream. `source` holds the keys of a job file's `[source]`: alone,
         it is read as in a job; beside a stream, it says where that comes from and how its text is decoded.
-        `backfill` holds those of `[backfill]`. With `until_idle`, the run ends once the present backlog is trained.
+        `labels` and `backfill` hold those of their sections. With `until_idle`, the run ends once the present backlog
+        is read.
         """
         keys = {**(source or {}), **({} if trigger is None else {"trigger": trigger})}
-        self._attach(stream, parse_attached_source(keys), backfill and parse_backfill(backfill), until_idle, Path.cwd())
+        self._attach(self._attachment(stream, parse_attached_source(keys), labels, backfill, until_idle))
 
-    def _attach(self, stream: Any, source: Source, backfill: Any, until_idle: bool, folder: Path) -> None:
+    def _attachment(self, stream: Any, source: Source, labels: Any, backfill: Any, until_idle: bool) -> Attachment:
+        history, is_deterministic = backfill and parse_backfill(backfill), self._settings.model.deterministic
+        joined = self._labels(labels, source)
+        return Attachment.loaded(stream, source, history, joined, Path.cwd(), until_idle, is_deterministic)
+
+    def _labels(self, labels: Mapping[str, Any] | None, source: Source) -> LabelSources:
+        return () if labels is None else parse_labels(labels, self._settings.model, source)
+
+    def _attach(self, attached: Attachment) -> None:
         if self._attached:
             raise ConfigError("A Trainer takes one stream, once. Union the streams, or make another Trainer.")
-        attached = Attachment.loaded(stream, source, backfill, folder, until_idle, self._settings.model.deterministic)
         address = self._start_observing()
         self._attached = True
         try:
@@ -179,6 +189,7 @@ class Trainer:
         self,
         *,
         source: Mapping[str, Any] | None = None,
+        labels: Mapping[str, Any] | None = None,
         backfill: Mapping[str, Any] | None = None,
         dry_run: bool = False,
     ) -> dict[str, Any]:
@@ -188,8 +199,7 @@ class Trainer:
         """
         if not dry_run:
             self._require_no_run("migrate")
-        history, is_deterministic = backfill and parse_backfill(backfill), self._settings.model.deterministic
-        attached = source and Attachment.loaded(None, parse_source(source), history, Path.cwd(), True, is_deterministic)
+        attached = source and self._attachment(None, parse_source(source), labels, backfill, until_idle=True)
         with _checkpoint_errors():
             done = migrate(self._spark, self._lineup, self._store, attached or None, dry_run)
         log.info("%s", done)
@@ -206,13 +216,16 @@ class Trainer:
         exclude: str | Sequence[str] = (),
         forget_exclusions: bool = False,
         source: Mapping[str, Any] | None = None,
+        labels: Mapping[str, Any] | None = None,
     ) -> None:
-        """As `streamfit rollback`, before `attach`, which then does the replay. One of Kafka needs its `source`."""
+        """As `streamfit rollback`, before `attach`, which does the replay. One of Kafka needs `source` and `labels`."""
         self._require_no_run("roll back")
-        request = Rollback(to, replay, [exclude] if isinstance(exclude, str) else exclude, forget_exclusions)
+        events = source and parse_source(source)
+        joined = self._labels(labels, events) if events else ()
+        request = Rollback(to, replay, [exclude] if isinstance(exclude, str) else exclude, forget_exclusions, joined)
         opener = partial(open_folder, context=self._spark.sparkContext)
         with _checkpoint_errors():
-            head = operations.roll_back(self._store, self._settings, request, source and parse_source(source), opener)
+            head = operations.roll_back(self._store, self._settings, request, events, opener)
             operations.publish_rollback(self._store, head, self._lineup, opener)
 
     def promote(self, name: str) -> None:

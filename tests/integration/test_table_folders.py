@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:DStream is deprecated")
 
 
 def source_at(spark, root, stream=None, **keys):
-    return choose_source(spark, Attachment(stream, parse_source(keys), False, False), store_at(root), 0)
+    return choose_source(spark, Attachment(stream, parse_source(keys), False, False), store_at(root), NOTHING)
 
 
 def first_batch(spark, path, root):

@@ -16,7 +16,7 @@ from streamfit.cluster.transport import verify
 from streamfit.config.code import Pickled, Sources
 from streamfit.config.keywords import settings_from_keywords
 from streamfit.config.settings import ClusterSettings
-from streamfit.engine.coordinator import combined
+from streamfit.engine.split_trainer import combined
 from streamfit.engine.transfer import send_files
 from streamfit.ingest.routing import RowSender
 from streamfit.protocol import training as messages

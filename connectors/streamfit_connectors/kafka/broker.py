@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 from kafka import KafkaAdminClient, KafkaConsumer, OffsetAndMetadata, OffsetSpec, TopicPartition, errors
-from kafka.admin import ConfigResource
+from kafka.admin import ConfigResource, OffsetTimestamp
 
 from streamfit_connectors.kafka.backlog import CONSUMER_CONFIG, Backlog, scan, values_in
 from streamfit_connectors.kafka.client import TimedClient
@@ -92,6 +92,21 @@ class Broker:
     def extents(self) -> dict[Partition, range]:
         """The offsets that each partition holds. Under read_committed, they end at the oldest open transaction."""
         return self._retry("list offsets", lambda: self._ask(self._extents))
+
+    def offsets_at(self, seconds: float) -> dict[Partition, int]:
+        """Each partition's first offset at that time since the epoch or later, or else its end."""
+
+        def ask(admin: KafkaAdminClient) -> dict[Partition, int]:
+            ends = {TopicPartition(*key): held.stop for key, held in self._extents(admin).items()}
+            found = admin.list_partition_offsets(
+                dict.fromkeys(ends, OffsetTimestamp(round(seconds * 1000))), self._isolation
+            )
+            return {
+                (key.topic, key.partition): found[key].offset if found[key].offset >= 0 else end
+                for key, end in ends.items()
+            }
+
+        return self._retry("list offsets", lambda: self._ask(ask))
 
     def first_values(self, most: int, most_bytes: int) -> list[bytes]:
         """Up to about that many of the oldest messages, shared among the partitions, without tombstones."""

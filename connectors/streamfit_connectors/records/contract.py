@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 Scalar = bool | int | float | str
+TimeUnit = Literal["auto", "s", "ms", "us", "ns"]
 Span = tuple[int, int]
 """A range of a file's bytes."""
 UNKNOWN = "NaN"
@@ -62,6 +63,8 @@ class Column:
     """
     day_first: bool | None = None
     """For a time: whether 01/02/2026 is in February. Unless it is set, such a date does not fit."""
+    time_unit: TimeUnit | None = None
+    """For a time: what a number counts since 1970. With "auto" its size must tell. With None it passes as it is."""
 
     @property
     def size(self) -> int:

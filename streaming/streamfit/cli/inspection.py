@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from streamfit.cli.session import folders
-from streamfit.cli.standings import aligned, counted, model_table, spell_catch_up
+from streamfit.cli.standings import aligned, counted, label_lines, model_table, spell_catch_up, spell_rows
 from streamfit.cli.terminal import harmless, spell_scores
 from streamfit.config.job import load_job
 from streamfit.store.manifest import Manifest
@@ -32,12 +32,14 @@ def status(file: Path, as_json: bool) -> None:
         "catching up": spell_catch_up(head),
         "batches": f"{head.batches:,}",
         "steps": f"{head.steps:,}",
-        "rows": f"{head.rows.read:,} read = " + " + ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
+        "rows": f"{head.rows.read:,} read = " + " + ".join(spell_rows(head)),
+        "labels": harmless("\n".join(label_lines(head))),
         "rejected": ", ".join(f"{count:,} {cause}" for cause, count in head.causes.items()),
         "last batch": spell_scores(head.scores),
         "recent": spell_scores(head.recent_scores),
         "overall": spell_scores(head.overall_scores),
         "held back": head.held_batches and f"{head.held_batches:,} batches",
+        "one class": head.one_class_batches and counted(head.one_class_batches, "batch", "batches"),
         "drift": head.drift.alarms and counted(head.drift.alarms, "alarm", "alarms"),
         "weights": head.parts and f"sha256 {head.weights_sha256}",
         "excluded": harmless(", ".join(each.text for each in head.exclusions)),

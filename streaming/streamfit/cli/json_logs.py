@@ -22,6 +22,8 @@ def write_batch(done: BatchDone) -> None:
     fields = {"commit": head.sequence, "batch": head.batches, "rows": head.batch_rows.model_dump()}
     fields |= {"seconds": done.seconds, "phases": done.phases, "first_reject": done.first_reject}
     fields |= {"rejects": [asdict(each) for each in done.causes]}
+    if head.join:
+        fields |= {"waiting": head.rows.waiting, "labels_read": done.labels_read}
     if head.challengers:
         fields["models"] = {name: each.standing() for name, each in head.accounts.items()}
     if head.catch_up:

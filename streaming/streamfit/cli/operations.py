@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from streamfit.cli.session import folders, spark_session, training_conf
@@ -60,7 +61,7 @@ def rollback(file: Path, request: Rollback) -> None:
     with folders(job) as open_folder:
         store = Store(open_folder(job.settings.checkpoint.path))
         before = store.head()
-        after = operations.roll_back(store, job.settings, request, job.source, open_folder)
+        after = operations.roll_back(store, job.settings, replace(request, labels=job.labels), job.source, open_folder)
         print(f"Commit {after.sequence} has the model of commit {request.to}; {_outcome(before, after)}.", flush=True)
         for line in spell_undone(before, after):
             print(harmless(line))
@@ -83,9 +84,7 @@ def migrate(file: Path, dry_run: bool, verbose: bool) -> None:
     lineup = job.lineup()
     show_messages(verbose)
     with spark_session(training_conf(job), verbose) as spark:
-        attached = Attachment.loaded(
-            None, job.source, job.backfill, job.file.parent, True, job.settings.model.deterministic
-        )
+        attached = Attachment.of_job(job)
         try:
             store = Store(locations.open_folder(job.settings.checkpoint.path, spark.sparkContext))
             done = migration.migrate(spark, lineup, store, attached, dry_run)
@@ -113,10 +112,14 @@ def promote(file: Path, name: str) -> None:
 def adopt(file: Path) -> None:
     job = load_job(file)
     with folders(job) as open_folder:
-        manifest = repairs.adopt(Store(open_folder(job.settings.checkpoint.path)), job.settings.checkpoint)
+        store = Store(open_folder(job.settings.checkpoint.path))
+        waiting = store.head().rows.waiting
+        manifest = repairs.adopt(store, job.settings.checkpoint)
     print(
         f"Commit {manifest.sequence} keeps the model. The next run reads its source as a new job would, so "
         "anything there that was trained before is trained again."
+        + f" The {waiting:,} events that were waiting for labels count as skipped."
+        * bool(waiting)
     )
 
 

@@ -39,9 +39,14 @@ def training_conf(job: Job) -> dict[str, str]:
 
 
 def kafka_conf(job: Job, conf: Mapping[str, str]) -> dict[str, str]:
-    """The settings to lay over `conf` so that Spark can read the job's source, if that is Kafka."""
+    """The settings to lay over `conf` so that Spark can read those of the job's sources that are Kafka."""
+    topics = [each for each in job.sources if isinstance(each, KafkaSource)]
     try:
-        return connector_conf(conf, job.source.connector_jars) if isinstance(job.source, KafkaSource) else {}
+        return (
+            connector_conf(conf, tuple(dict.fromkeys(jar for each in topics for jar in each.connector_jars)))
+            if topics
+            else {}
+        )
     except KafkaSetupError as error:
         raise ConfigError(str(error)) from None
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from streamfit.config.quantities import spell_duration
 from streamfit.engine.policies.comparison import FEWEST_BLOCKS
 from streamfit.store.manifest import Challenger, Manifest, ModelAccount, ModelRecord
+from streamfit.store.waiting import OF_LABELS
 
 
 def spell_catch_up(head: Manifest, seconds_left: float | None = None) -> str:
@@ -83,3 +84,22 @@ def _margin(account: Challenger) -> str:
 
 def counted(count: int, one: str, several: str) -> str:
     return f"{count:,} {one if count == 1 else several}"
+
+
+def spell_rows(head: Manifest) -> list[str]:
+    return [f"{count:,} {outcome}" for outcome, count in head.rows if outcome != "waiting" or head.join]
+
+
+def label_lines(head: Manifest) -> list[str]:
+    """For each source of late labels: what became of its labels, and of the events."""
+    lines = []
+    for name, state in head.join.labels.items() if head.join else ():
+        status = state.status()
+        labels = [f"{status[key]:,} {key}" for key in (*OF_LABELS, "waiting") if status[key] or key == "matched"]
+        events = [f"{count:,} {key.replace('_', ' ')}" for key, count in status["events"].items() if count]
+        if (delay := status["mean_delay_seconds"]) is not None:
+            events.append(f"mean delay {spell_duration(delay)}")
+        silence = f"; silent for {spell_duration(status['silence_seconds'])}" * state.is_silent
+        lines.append(f"{name}: {status['read']:,} read = {' + '.join(labels)}{silence}")
+        lines += [f"  events: {', '.join(events)}"] * bool(events)
+    return lines

@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from streamfit.cli import json_logs
-from streamfit.cli.standings import counted, model_table, spell_catch_up, spell_challengers
+from streamfit.cli.standings import counted, label_lines, model_table, spell_catch_up, spell_challengers, spell_rows
 from streamfit.config.quantities import spell_duration
 
 if TYPE_CHECKING:
@@ -53,11 +53,14 @@ def spell_lag(lag: Lag | None) -> str:
 def batch_line(done: BatchDone, seconds_left: float | None = None) -> str:
     manifest = done.manifest
     rows = manifest.batch_rows
-    counts = [f"{count:,} {outcome}" for outcome, count in rows if count or outcome == "trained"]
+    shown = {**dict(rows), "waiting": manifest.rows.waiting, "labels read": done.labels_read}
+    counts = [f"{count:,} {outcome}" for outcome, count in shown.items() if count or outcome == "trained"]
     parts = [f"batch {manifest.batches}: {', '.join(counts)}"]
-    if done.seconds:
+    if done.seconds and not rows.read:
+        parts.append(f"{done.seconds:.2f}s")
+    elif done.seconds:
         parts.append(f"{done.seconds:.2f}s  {rows.read / done.seconds:,.0f} rows/s")
-    if rows.trained:
+    if rows.trained and manifest.scores:
         parts.append(spell_scores(manifest.scores))
     parts += filter(None, [spell_challengers(manifest), spell_catch_up(manifest, seconds_left)])
     parts += [f"({each.count:,} {each.cause}, first {_spell_example(each)})" for each in done.causes]
@@ -106,10 +109,16 @@ class LiveView:
         rate = sum(done.manifest.batch_rows.read for done in recent) / seconds if seconds else None
         committed = f", last commit {spell_duration(round(time.time() - head.time))} ago" if head.sequence else ""
         lines: dict[str, object] = {
-            "rows": ", ".join(f"{count:,} {outcome}" for outcome, count in head.rows),
+            "rows": ", ".join(spell_rows(head)),
+            "labels": harmless("\n".join(label_lines(head))),
             "batches": f"{head.batches:,}{committed}",
             "speed": rate and f"{rate:,.0f} rows/s",
-            "lag": spell_lag(state.lag),
+            "lag": "; ".join(
+                [
+                    spell_lag(state.lag),
+                    *(harmless(f"{name} {spell_lag(each.lag)}") for name, each in state.label_feeds.items()),
+                ]
+            ),
             "score": head.scores and f"{spell_scores(head.scores)}  (recent: {spell_scores(head.recent_scores)})",
             "models": harmless("\n".join(model_table(head))),
             **{each.kind: harmless(f"commit {each.commit}: {each.summary}") for each in head.changes[-1:]},

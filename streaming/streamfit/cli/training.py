@@ -19,6 +19,7 @@ from streamfit.cli.terminal import progress, show_messages, spell_scores
 from streamfit.config.job import Job, load_job
 from streamfit.engine.service import Service
 from streamfit.protocol.errors import StreamfitError
+from streamfit.sources.choice import Attachment
 from streamfit.trainer import Trainer
 
 log = logging.getLogger("streamfit")
@@ -35,7 +36,10 @@ def run_job(file: Path, until_idle: bool, verbose: bool, as_json: bool) -> None:
         sys.exit(error.exit_status)
     head = trainer._state.head
     scores = f" Overall: {spell_scores(head.overall_scores)}" if head.overall_scores else ""
-    log.info("Stopped at commit %d, with %s rows trained.%s", head.sequence, f"{head.rows.trained:,}", scores)
+    waiting = f" and {head.rows.waiting:,} waiting for their labels" if head.rows.waiting else ""
+    log.info(
+        "Stopped at commit %d, with %s rows trained%s.%s", head.sequence, f"{head.rows.trained:,}", waiting, scores
+    )
 
 
 def _reachable(job: Job) -> Job:
@@ -56,7 +60,7 @@ def running(job: Job, until_idle: bool, verbose: bool, as_json: bool = False) ->
         trainer = Trainer._of_job(spark, lineup)
         _stop_on_signals(trainer._service)  # after Spark has installed its own handler
         with progress(trainer._state, as_json), trainer:
-            trainer._attach(None, job.source, job.backfill, until_idle, job.file.parent)
+            trainer._attach(Attachment.of_job(job, until_idle))
             yield trainer
 
 

@@ -192,6 +192,16 @@ class Cluster:
         with self._connection(node):
             yield from node.program.download(request)
 
+    @contextmanager
+    def reaching(self) -> Iterator[None]:
+        """Explains the failure of a connection of the caller's own, to any node."""
+        try:
+            yield
+        except WireError:
+            self.require_alive()
+            with self._connection(self.chief):
+                raise
+
     def stop(self) -> None:
         """A node that cannot be reached exits by itself when its lease runs out."""
         if self._stopped.is_set():

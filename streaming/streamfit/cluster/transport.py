@@ -23,6 +23,8 @@ from streamfit.protocol.messages import Download, Failure, Pieces, R, Request, T
 
 PIECE_BYTES = 16 << 20
 """A larger piece arrives as several. A smaller one arrives as it was sent."""
+MESSAGE_BYTES = 1 << 20
+"""A good size for a piece. gRPC takes fresh memory for each larger one, and then needs three times the CPU."""
 _HEADER = "x-streamfit-token"
 _PIECES = pa.schema([("bytes", pa.binary())])
 _SIGNATURE_BYTES = 32

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from streamfit.config.code import Code, locate
+from streamfit.config.labels import LABEL_KEYS, LabelSources, parse_labels
 from streamfit.config.lineup import Lineup, section_of, with_challengers
 from streamfit.config.settings import SECTION_KEYS, Section, Settings
 from streamfit.config.sources import (
@@ -28,12 +29,12 @@ from streamfit.protocol.training import BASE
 from streamfit_connectors.records.text import decode
 
 _SECTIONS = (
-    *("model", "features", "challengers", "promotion", "source", "backfill"),
+    *("model", "features", "challengers", "promotion", "source", "labels", "backfill"),
     *("cluster", "checkpoint", "publish", "metrics", "spark"),
 )
 _PATH_KEYS = ("path", "archive", "warm_start", "holdout", "tensorboard")
 _REQUIRED = ("model", "source", "checkpoint")
-_KEYS = {"source": SOURCE_KEYS, **SECTION_KEYS, "model": ("builder", *SECTION_KEYS["model"])}
+_KEYS = {"source": SOURCE_KEYS, "labels": LABEL_KEYS, **SECTION_KEYS, "model": ("builder", *SECTION_KEYS["model"])}
 _HOMES = {key: " or ".join(f"[{name}]" for name in _KEYS if key in _KEYS[name]) for key in chain(*_KEYS.values())}
 
 
@@ -53,6 +54,12 @@ class Job:
     """Each one's builder and settings."""
     variables: dict[str, str] = field(default_factory=dict)
     """As `Variables.used`."""
+    labels: LabelSources = ()
+
+    @property
+    def sources(self) -> list[DirectorySource | KafkaSource]:
+        """Those of the events and of the labels."""
+        return [self.source, *(each.source for each in self.labels)]
 
     def loaded_source(self) -> DirectorySource | KafkaSource:
         """With the `transform` imported."""
@@ -67,6 +74,7 @@ class Job:
 
     def transforms(self) -> list[Code]:
         named = {"source": self.source.transform, "backfill": self.backfill and self.backfill.transform}
+        named |= {each.section: each.source.transform for each in self.labels}
         return [self.code(each, f"{name}.transform") for name, each in named.items() if isinstance(each, str)]
 
 
@@ -129,6 +137,7 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
     spark = dict(_spark_settings(document.pop("spark", {})))
     source = parse_source(document.pop("source"), _HOMES)
     backfill = parse_backfill(document.pop("backfill"), _HOMES) if "backfill" in document else None
+    labelling = document.pop("labels", None)
     overrides = document.pop("challengers", {})
     builder = document["model"].pop("builder", None)
     if not isinstance(builder, str):
@@ -136,12 +145,19 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         problem = f"model.{typed}: unknown key. Did you mean `builder`?" if typed else None
         raise ConfigError(problem or 'model.builder: is required, such as "model.py:build".')
     settings = validate(Settings, document, homes=_HOMES)
+    labels = () if labelling is None else parse_labels(labelling, settings.model, source, _HOMES)
 
     sections = {name: section for name, section in settings if isinstance(section, Section)}
-    with_source = (*sections.items(), ("source", source), ("backfill", backfill))
+    with_source = (
+        *sections.items(),
+        ("source", source),
+        ("backfill", backfill),
+        *((each.section, each.source) for each in labels),
+    )
     written = {f"{name}.{key}": path for name, each in with_source for key, path in _paths(each).items()}
     relative = frozenset(key for key, path in written.items() if _anchor(path, folder) != path)
-    source = source.relative_to(folder) if isinstance(source, KafkaSource) else _anchored(source, folder)
+    source = _anchored(source, folder)
+    labels = tuple(replace(each, source=_anchored(each.source, folder)) for each in labels)
     sections = {name: _anchored(section, folder) for name, section in sections.items()}
     settings, challengers = settings.model_copy(update=sections), {}
     for name, (own_builder, own) in list(with_challengers(builder, settings, overrides).items())[1:]:
@@ -150,7 +166,7 @@ def _interpret(file: Path, document: dict[str, Any]) -> Job:
         challengers[name] = own_builder, own.model_copy(update={"model": (model := _anchored(own.model, folder))})
         relative |= {f"{section_of(name)}.warm_start"} if model != own.model else set()
     backfill = backfill and _anchored(backfill, folder)
-    return Job(file, builder, settings, source, spark, relative, backfill, challengers, variables.used)
+    return Job(file, builder, settings, source, spark, relative, backfill, challengers, variables.used, labels)
 
 
 def _paths(section: Any) -> dict[str, str]:
@@ -158,6 +174,8 @@ def _paths(section: Any) -> dict[str, str]:
 
 
 def _anchored(section: Any, folder: Path) -> Any:
+    if isinstance(section, KafkaSource):
+        return section.relative_to(folder)
     return section.model_copy(update={key: _anchor(path, folder) for key, path in _paths(section).items()})
 
 

@@ -21,6 +21,8 @@ _KEYWORDS = (*_PLACES, "features", "challengers")
 
 
 def settings_from_keywords(keywords: Mapping[str, Any]) -> Settings:
+    if "labels" in keywords:
+        raise ConfigError("`labels` is an argument of `attach`, beside `source`. The columns to learn are `label`.")
     if unknown := [name for name in keywords if name not in _KEYWORDS]:
         raise ConfigError(f"Trainer has no setting `{unknown[0]}`.{nearest(unknown[0], _KEYWORDS)}")
     sections: dict[str, Any] = {"features": keywords.get("features") or {}}

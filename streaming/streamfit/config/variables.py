@@ -20,7 +20,7 @@ _ADDRESSES = {"bootstrap_servers", "topics", "topic_pattern", "host", "address",
 _ADDRESSES |= {"schema_registry", "include", "exclude"}
 
 _FREE_TEXT = {"options", "label", "weight", "inputs", "classes", "fill", "share", "metric", "columns", "avro_schema"}
-_FREE_TEXT |= {"group", "username", "password_env", "key_password_env"}
+_FREE_TEXT |= {"group", "username", "password_env", "key_password_env", "key", "time", "column"}
 """Keys in which `${NAME}` can be meant as it stands. There, and in `[spark]`, only a listed variable is replaced."""
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from streamfit.ingest.routing import Key, SplitReport
 from streamfit.observability.state import BatchDone, RejectedCause
 from streamfit.protocol.errors import Diverged, InputError
+from streamfit.protocol.ranges import Position
 from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import NOTHING_COMMITTED, Batch, for_source
 from streamfit.store.changes import Change
@@ -35,6 +36,8 @@ class Outcome:
     rejects: list[dict[str, Any]]
     """A sample, as it is written to `rejects/`."""
     report: TrainingReport
+    ledger: Rows | None = None
+    """With late labels, the rows that are learned are not those that were read, so the join does the counting."""
 
     @classmethod
     def of(cls, batch: Batch, reports: Mapping[Key, SplitReport], report: TrainingReport | None) -> Outcome:
@@ -85,6 +88,7 @@ class TrainedBatch:
     phases: Mapping[str, float] = field(default_factory=dict)
     changes: Sequence[Change] = ()
     untrained_files: Sequence[str] = ()
+    labels_read: int = 0
 
     @property
     def has_input(self) -> bool:
@@ -94,27 +98,36 @@ class TrainedBatch:
     def done(self, commit: Manifest) -> BatchDone:
         """Returns what observers are shown, once `commit` holds the batch."""
         manifest = self.manifest.model_copy(update={key: getattr(commit, key) for key in ("sequence", "time", "parts")})
-        return BatchDone(manifest, self.seconds, self.phases, next(iter(self.rejects), None), self.causes)
+        return BatchDone(
+            manifest, self.seconds, self.phases, next(iter(self.rejects), None), self.causes, self.labels_read
+        )
 
 
 def combined(head: Manifest, batches: Sequence[TrainedBatch]) -> tuple[Manifest, list[dict[str, Any]]]:
     """Returns the manifest and the sample of rejects for one commit of the batches after `head`."""
     last, read = batches[-1].manifest, [each.manifest.position for each in batches if each.has_input]
-    positions = [each for each in read if each.source == last.position.source]
-    span = {"start": positions[0].start if positions else last.position.end}
-    span["files"] = tuple(file for each in positions for file in each.files)
+    labels = {
+        name: _spanning(own, [each.of_labels(name) for each in read]) for name, own in last.position.labels.items()
+    }
+    position = _spanning(last.position, read).model_copy(update={"labels": labels})
     rows = sum((each.manifest.batch_rows for each in batches), Rows())
     rejects: list[dict[str, Any]] = []
     for batch in batches:  # past the limit, a batch keeps only the first of each cause
         firsts = {each["cause"]: each for each in reversed(batch.rejects)}
         rejects += batch.rejects if len(rejects) < _SAMPLE_PER_COMMIT else firsts.values()
-    update = {"position": last.position.model_copy(update=span), "batch_rows": rows, "batch_count": len(read)}
+    update = {"position": position, "batch_rows": rows, "batch_count": len(read)}
     update |= {"kind": "batch" if read else last.kind, "sequence": head.sequence, "changes": head.changes}
     manifest = last.model_copy(update=update).with_changes(*(change for each in batches for change in each.changes))
     for name, account in last.accounts.items():
         earlier = None if isinstance(account, Challenger) and not account.model else head.accounts.get(name)
         manifest = manifest.with_account(name, parts=earlier.parts if earlier else {})
     return manifest, rejects
+
+
+def _spanning(last: Position, read: Sequence[Position]) -> Position:
+    own = [each for each in read if each.source == last.source]
+    files = tuple(file for each in own for file in each.files)
+    return last.model_copy(update={"start": own[0].start if own else last.end, "files": files})
 
 
 def fail_if_all_rejected(outcome: Outcome) -> None:
@@ -137,8 +150,8 @@ def _with_cause(rejects: Sequence[dict[str, Any]], causes: Sequence[Cause]) -> l
 
 def successor(head: Manifest, batch: Batch, outcome: Outcome, max_skipped_fraction: float) -> Manifest:
     report = outcome.report
-    rows = Rows(trained=report.trained, skipped=report.skipped, rejected=outcome.causes.total())
-    if rows.trained + rows.skipped != outcome.rows:
+    rows = outcome.ledger or Rows(trained=report.trained, skipped=report.skipped, rejected=outcome.causes.total())
+    if not outcome.ledger and rows.trained + rows.skipped != outcome.rows:
         raise RuntimeError(f"{outcome.rows} rows were sent, and the nodes account for {rows}.")
     try:
         account = learned(head, report, max_skipped_fraction)
@@ -189,9 +202,11 @@ def replayed(head: Manifest, manifest: Manifest) -> Manifest:
 
 def held_back(outcome: Outcome, batch: Batch, reason: str) -> Outcome:
     """Counts a batch as skipped, with a record in `rejects/` that tells which input to look at or to send again."""
-    record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": outcome.rows}
+    count = outcome.ledger.skipped if outcome.ledger else outcome.rows
+    record = {"origin": batch.describe(), "cause": "spike", "reason": reason, "record": "", "count": count}
     record["position"] = batch.position.model_dump()
-    return replace(outcome, report=TrainingReport(skipped=outcome.rows), rejects=[record, *outcome.rejects])
+    report = outcome.report if outcome.ledger else TrainingReport(skipped=count)
+    return replace(outcome, report=report, rejects=[record, *outcome.rejects])
 
 
 def _recent_skips(head: ModelAccount, report: TrainingReport, limit: float) -> tuple[float, float]:

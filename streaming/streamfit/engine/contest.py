@@ -62,12 +62,16 @@ class Contest:
         if far_worse and not (manifest.baseline and manifest.baseline.worse_steps):
             raise Diverged(far_worse)
         compared = None
-        if held.objective == champion.objective:
+        is_comparable = held.objective == champion.objective
+        earlier = before.comparison if before.definition == held.spec.definition else None
+        if is_comparable and not (rows := _paired_rows(report, champions)):
+            compared = earlier
+        elif is_comparable:
             compared = comparison.observe(
-                before.comparison if before.definition == held.spec.definition else None,
-                Steps(champions.step_losses, champion.spec.settings.model.batch_size),
-                Steps(report.step_losses, settings.batch_size),
-                report.trained + report.skipped,
+                earlier,
+                Steps(champions.progressive_losses, champion.spec.settings.model.batch_size),
+                Steps(report.progressive_losses, settings.batch_size),
+                rows,
                 settings.score_window,
                 (1 - self._settings.promotion.confidence) / (len(self._workers.lineup) - 1),
             )
@@ -91,3 +95,11 @@ class Contest:
             self._refused_until[candidate.name] = time.monotonic() + publish.every
             log.warning("%s beats the champion, and is not promoted: %s.", candidate.name, objection)
         return not objection
+
+
+def _paired_rows(own: TrainingReport, champions: TrainingReport) -> int:
+    """The rows that both have scored. A model has no predictions for events that were waiting when it began."""
+    if own.honest_losses is None:
+        return own.trained + own.skipped
+    rows, theirs = (round(sum(step.rows for step in each.progressive_losses)) for each in (own, champions))
+    return rows if rows == theirs else 0

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from enum import Enum, auto
 
-import numpy as np
 import pyarrow as pa
 
 from streamfit.cluster.halt import Halted
 from streamfit.engine.held_model import HeldModel
+from streamfit.engine.split_trainer import Purpose, SplitTrainer
 from streamfit.engine.workers import Workers
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.splits import Key, Place, SplitReport
@@ -23,20 +21,10 @@ from streamfit.protocol.training import (
     NewSplits,
     ReadRows,
     SplitAssignment,
-    StepLoss,
     TrainingReport,
 )
 
 _POLL_SECONDS = 0.5
-
-
-class Purpose(Enum):
-    """What the nodes do with the rows as they arrive."""
-
-    TRAIN = auto()
-    SCORE_IN_TRAINING_MODE = auto()
-    SCORE = auto()
-    COUNT = auto()
 
 
 class TrainingCoordinator(threading.Thread):
@@ -53,20 +41,28 @@ class TrainingCoordinator(threading.Thread):
         """`models` has the champion first."""
         super().__init__(name="streamfit-coordinator", daemon=True)
         self.splits: dict[Key, SplitReport] = {}
-        self.reports: dict[str, TrainingReport] = {}
-        """By model. It is empty if the batch had no row to train."""
-        self._models = self._running = models
+        self._models, self._trainer = models, SplitTrainer(workers, models, purpose)
         self.failure: BaseException | None = None
-        self.loading_seconds = self.training_seconds = 0.0
+        self.loading_seconds = 0.0
         self._workers = workers
         self._cluster = workers.cluster
-        self._attempt_id = routing.attempt_id
+        self._attempt_id, self._columns = routing.attempt_id, routing.columns
         self._order = order
         self._next = next(order, None)
-        self._purpose = purpose
         self._assigned: dict[Key, SplitAssignment] = {}
-        self.has_begun = False
         self._abandoned = False
+
+    @property
+    def reports(self) -> dict[str, TrainingReport]:
+        return self._trainer.reports
+
+    @property
+    def has_begun(self) -> bool:
+        return self._trainer.has_begun
+
+    @property
+    def training_seconds(self) -> float:
+        return self._trainer.seconds
 
     @property
     def report(self) -> TrainingReport | None:
@@ -105,15 +101,21 @@ class TrainingCoordinator(threading.Thread):
 
     def train_all(self, check_every_step: bool = False) -> None:
         """After `finish`. The rows are still buffered, so Spark need not read them again."""
-        assignments = list(self._assigned.values())
-        self._begin_training(assignments, check_every_step)
-        self._command(assignments, final=True)
+        seconds = self._trainer.seconds
+        self._trainer = SplitTrainer(self._workers, self._models, Purpose.TRAIN, check_every_step)
+        self._trainer.seconds = seconds
+        self._trainer.run(list(self._assigned.values()), final=True)
 
-    def first_rows(self, most_rows: int, most_bytes: int) -> pa.Table | None:
-        """After `finish`: those of them that the chief holds."""
-        request = ReadRows(list(self._assigned.values()), most_rows, most_bytes)
-        data = self._cluster.chief.program.read(request)
-        return pa.ipc.open_stream(data).read_all() if data else None
+    def pieces(self, most_rows: int, most_bytes: int) -> Iterator[pa.RecordBatch]:
+        """After `finish`: the rows in their order, if all went to the chief. A piece ends once it reaches a limit."""
+        splits, skipped = deque(self._assigned.values()), 0
+        while splits:
+            request = ReadRows(list(splits), most_rows, most_bytes, self._columns, skipped)
+            data = b"".join(self._cluster.download(self._cluster.chief, request))
+            yield (rows := pa.concat_batches(list(pa.ipc.open_stream(data))))
+            skipped += len(rows)
+            while splits and skipped >= splits[0].rows:
+                skipped -= splits.popleft().rows
 
     def _collect(self) -> bool:
         """Waits for new reports, and says whether there will be no more."""
@@ -139,43 +141,8 @@ class TrainingCoordinator(threading.Thread):
         reports = [self.splits[key] for key in keys if self.splits[key].rows]
         assignments = [SplitAssignment(each.key, each.attempt, each.rows, each.rotation) for each in reports]
         self._assigned |= {each.key: each for each in assignments}
-        if self._purpose is Purpose.COUNT or not (assignments or (final and self.has_begun)):
-            return
-        if not self.has_begun and self._purpose is not Purpose.TRAIN:
-            self._running = self._models[:1]
-            self._models[0].begin_scoring(in_training_mode=self._purpose is Purpose.SCORE_IN_TRAINING_MODE)
-        elif not self.has_begun:
-            self._begin_training(assignments, check_every_step=False)
-        self.has_begun = True
-        self._command(assignments, final)
-
-    def _command(self, assignments: Sequence[SplitAssignment], final: bool) -> None:
-        def train(held: HeldModel) -> None:
-            # Held-out rows may be scored for a challenger, in the champion's place.
-            reports = held.train(assignments, final, held is not self._models[0] or self._purpose is Purpose.SCORE)
-            if final:
-                self.reports[held.name] = combined([each for each in reports if each])
-
-        started = time.monotonic()
-        self._each_model(train)
-        self.training_seconds += time.monotonic() - started
-
-    def _begin_training(self, assignments: Sequence[SplitAssignment], check_every_step: bool) -> None:
-        self._running = self._models
-        self._each_model(lambda held: held.begin(check_every_step, assignments[0].rotation))
-
-    def _each_model(self, action: Callable[[HeldModel], None]) -> None:
-        champion, *challengers = self._running
-        action(champion)
-        for held in (each for each in challengers if each.name not in self._workers.retired):
-            with self._workers.retiring(held.name):
-                action(held)
-
-
-def combined(reports: Sequence[TrainingReport]) -> TrainingReport:
-    """The chief's report, with each step's loss summed over the nodes."""
-    losses = np.sum([each.step_losses for each in reports], 0).tolist()
-    return replace(reports[0], step_losses=[StepLoss(*step) for step in losses])
+        if self._models:
+            self._trainer.run(assignments, final)
 
 
 def _sortable(key: Key) -> list[tuple[bool, Place]]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from streamfit.cluster.nodes import Cluster, Node
 from streamfit.cluster.transport import host_and_port
@@ -14,17 +16,19 @@ from streamfit.features.choosing import kept, unused_inputs
 from streamfit.protocol.errors import ClusterError, ConfigError, InputError, StreamfitError
 from streamfit.protocol.features import Features
 from streamfit.protocol.migration import MigrationPlan
-from streamfit.protocol.schema import Fields, Signature
+from streamfit.protocol.schema import Fields, LateLabels, Signature
 from streamfit.protocol.training import (
     BASE,
+    Assess,
     Begin,
     BeginScoring,
     ChooseLoop,
     DeleteFiles,
     FindFreePort,
     LoopChoice,
+    Predicted,
+    ReadPredictions,
     Retire,
-    SplitAssignment,
     Train,
     TrainingReport,
     WarmStart,
@@ -46,13 +50,15 @@ Parts = Mapping[str, Iterator[bytes]]
 class HeldModel:
     """Making one builds the model on every node. It lasts no longer than the nodes' programs."""
 
-    def __init__(self, cluster: Cluster, spec: ModelSpec) -> None:
-        self.name, self.spec = spec.name, spec
+    def __init__(self, cluster: Cluster, spec: ModelSpec, late: LateLabels | None = None) -> None:
+        self.name, self.spec, self._late = spec.name, spec, late
         self._cluster, self._settings = cluster, spec.settings
         self.record: ModelRecord | None = None
         """None until the nodes hold a state for it."""
         self.signature: Signature | None = None
         self.objective = ""
+        self.widths: dict[str, int] = {}
+        self.metric_names: tuple[str, ...] = ()
         self.bound: ModelRecord | None = None
         self._loop: LoopChoice | None = None
         self._base: ModelAccount | ChiefSnapshot | None = None
@@ -90,7 +96,7 @@ class HeldModel:
         """Fits the model to these columns. Its state is then the builder's, and may differ between the nodes."""
         self.record = self.bound = self._loop = self._base = None
         self._has_initial_files = False
-        first, *others = self._cluster.everywhere(Bind(fields, features, self.name))
+        first, *others = self._cluster.everywhere(Bind(fields, features, self.name, self._late))
         for other in others:
             try:
                 match(first.record, other.record)
@@ -98,6 +104,7 @@ class HeldModel:
                 listed = "".join(f"\n{line}" for line in str(error).splitlines() if line.startswith(" "))
                 raise ConfigError(f"The builder gives one node another model than the next:{listed}") from None
         self.bound, self.signature, self.objective = first.record, first.signature, first.objective
+        self.widths, self.metric_names = first.widths, first.metric_names
         if warning := self.signature.warning:
             log.warning("%s", warning)
         return first.record
@@ -139,10 +146,9 @@ class HeldModel:
     def begin_scoring(self, in_training_mode: bool) -> None:
         self._cluster.everywhere(BeginScoring(in_training_mode, self.name))
 
-    def train(self, splits: Sequence[SplitAssignment], final: bool, is_challenger: bool) -> list[TrainingReport | None]:
+    def train(self, command: Train) -> list[TrainingReport | None]:
         """A challenger's failure is raised only when every node has come out of the command."""
-        command = Train(splits, final, self.name, is_challenger)
-        if not is_challenger:
+        if not command.is_challenger:
             return self._cluster.everywhere(command)
         failures: list[StreamfitError] = []
 
@@ -157,6 +163,16 @@ class HeldModel:
         if failures:
             raise min(failures, key=lambda error: type(error) is ClusterError)
         return reports
+
+    def predictions(self, output: str) -> list[np.ndarray]:
+        """Each node's, from the last `train`."""
+        request = ReadPredictions(output, self.name)
+        found = self._cluster.each(lambda node: b"".join(self._cluster.download(node, request)))
+        return [np.frombuffer(each, np.float32).reshape(-1, self.widths[output]) for each in found]
+
+    def assess(self, predicted: Mapping[str, Predicted]) -> TrainingReport:
+        self._has_trained = True  # the scores are part of its state
+        return self._cluster.command(self._cluster.chief, Assess(predicted, self.name))
 
     def choose_loop(self, rank_with_rows: int = 0) -> LoopChoice:
         """Finds out whether to train with XLA. Only a timed trial's outcome is kept, as it alone might not repeat."""

@@ -4,23 +4,27 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from streamfit.cluster.halt import Halt, Halted
 from streamfit.cluster.jobs import cancellable
 from streamfit.config.settings import Settings
 from streamfit.engine import fitting
 from streamfit.engine.accounts import Outcome
-from streamfit.engine.coordinator import Purpose, TrainingCoordinator
+from streamfit.engine.coordinator import TrainingCoordinator
 from streamfit.engine.held_model import HeldModel
 from streamfit.engine.policies.challengers import reconciled
+from streamfit.engine.samples import sample_of
+from streamfit.engine.split_trainer import Purpose
 from streamfit.engine.workers import Workers
-from streamfit.features.profile import HEAD_BYTES, HEAD_ROWS, Profiles, profiles_of, surveyed_columns
+from streamfit.features.profile import HEAD_BYTES, HEAD_ROWS
+from streamfit.join.reading import LabelReading
 from streamfit.protocol.errors import ClusterError, InputError, SourceError
 from streamfit.sources.batch import NOTHING_COMMITTED, Batch
+from streamfit.sources.joined_batch import LabelInput
 from streamfit.store.manifest import Manifest
 from streamfit_connectors.records.contract import Column
 
@@ -30,6 +34,7 @@ if TYPE_CHECKING:
 
 
 log = logging.getLogger("streamfit")
+T = TypeVar("T")
 _WARY_BATCHES = 100
 """For so many batches after a void attempt, training waits for Spark's job. Undoing it takes a restore."""
 
@@ -53,7 +58,7 @@ class BatchLoader:
     ) -> TrainingCoordinator:
         """Returns the finished attempt, whose rows stay on the nodes until the next."""
         head = reconciled(head, self._workers.lineup)
-        models = self._models(batch, head, with_challengers)
+        models = self.models(sample_of(self, batch), head, with_challengers)
         columns = tuple(dict.fromkeys(column for each in models for column in each.columns))
         started = time.monotonic()
         number = batch.position.batch or 0
@@ -113,9 +118,9 @@ class BatchLoader:
             attempt.cancel()
         return attempt
 
-    def _models(self, batch: Batch, head: Manifest, with_challengers: bool) -> list[HeldModel]:
+    def models(self, sample: fitting.Sample, head: Manifest, with_challengers: bool) -> list[HeldModel]:
         """The champion and then the others, each with a state. None while no record has shown what the source holds."""
-        workers, sample = self._workers, BatchSample(self, batch)
+        workers = self._workers
         champion = workers.models[head.name]
         if not head.model and not fitting.fit_new(workers, champion, sample):
             return []
@@ -126,7 +131,7 @@ class BatchLoader:
                 self._enter(held, champion if head.model else None, sample)
         return [champion, *(each for each in workers.challengers(head) if each.record)]
 
-    def _enter(self, held: HeldModel, champion: HeldModel | None, sample: BatchSample) -> None:
+    def _enter(self, held: HeldModel, champion: HeldModel | None, sample: fitting.Sample) -> None:
         """Gives a challenger its first state: the trained champion's, unless it has a `warm_start` of its own."""
         if champion and (held.record or not sample.fields(extended=False)):
             return
@@ -139,6 +144,16 @@ class BatchLoader:
             fitting.fit_new(self._workers, held, sample)
 
     def fields(self, batch: Batch, extended: bool) -> list[Column]:
+        return self.sampling(lambda timeout: batch.fields(self._settings.model.labels, timeout, extended))
+
+    def label_reading(self, labels: LabelInput) -> LabelReading:
+        named = [label for spec in self._workers.lineup.values() for label in spec.settings.model.classes]
+        return (
+            self.sampling(partial(labels.reading, with_classes=named)) if labels.has_input else labels.reading(0, named)
+        )
+
+    def sampling(self, sample: Callable[[float], T]) -> T:
+        """Gives `sample` its timeout, and cancels its Spark jobs long after that."""
         timeout = self._settings.cluster.stall_timeout
         deadline = time.monotonic() + 2 * timeout  # a search for failing records has its own, and says more
 
@@ -146,34 +161,24 @@ class BatchLoader:
             return self._halt.forced.is_set() or time.monotonic() > deadline
 
         with cancellable(self._context, "sample the batch", give_up):
-            return batch.fields(self._settings.model.labels, timeout, extended)
+            return sample(timeout)
 
-    def first_rows(self, batch: Batch, fields: Sequence[Column]) -> pa.Table | None:
-        """Reads the batch once more. All rows go to one node, as they would alone."""
-        read = partial(self._read, batch, tuple(surveyed_columns(fields)), (), Purpose.COUNT, False, to_chief=True)
+    def first_rows(self, batch: Batch, columns: Sequence[Column]) -> pa.RecordBatch | None:
+        """Reads the batch once more."""
+        return next(self._at_chief(batch, columns).pieces(HEAD_ROWS, HEAD_BYTES), None)
+
+    def receive(self, batch: Batch, columns: Sequence[Column]) -> TrainingCoordinator:
+        """Reads the batch for the driver, which takes its rows from the attempt's `pieces`."""
+        attempt = self._at_chief(batch, columns)
+        batch.require_complete(attempt.splits)
+        return attempt
+
+    def _at_chief(self, batch: Batch, columns: Sequence[Column]) -> TrainingCoordinator:
+        """All rows go to one node, as they would alone."""
+        read = partial(self._read, batch, tuple(columns), (), Purpose.COUNT, False, to_chief=True)
         attempt = read()
         while batch.is_void:
             self._revise(batch)
             attempt = read()
         attempt.finish()
-        return attempt.first_rows(HEAD_ROWS, HEAD_BYTES)
-
-
-class BatchSample:
-    """A batch as a `fitting.Sample`, which reads no more than it is asked for, and that once."""
-
-    def __init__(self, loader: BatchLoader, batch: Batch) -> None:
-        self._loader, self._batch = loader, batch
-        self._fields: dict[bool, list[Column]] = {}
-        self._profiles: dict[tuple[Column, ...], Profiles] = {}
-
-    def fields(self, extended: bool) -> list[Column]:
-        if extended not in self._fields:
-            self._fields[extended] = self._loader.fields(self._batch, extended)
-        return self._fields[extended]
-
-    def profiles(self, fields: Sequence[Column]) -> Profiles:
-        if (key := tuple(fields)) not in self._profiles:
-            rows = self._loader.first_rows(self._batch, fields)
-            self._profiles[key] = profiles_of(fields, rows) if rows else Profiles([])
-        return self._profiles[key]
+        return attempt

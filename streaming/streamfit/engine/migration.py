@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from streamfit.cluster.halt import Halt
+from streamfit.config.labels import late_labels
 from streamfit.config.lineup import Lineup
-from streamfit.engine.fitting import fit_again
-from streamfit.engine.loader import BatchLoader, BatchSample
+from streamfit.engine.fitting import Sample, fit_again
+from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies.challengers import reconciled
+from streamfit.engine.samples import sample_of
 from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import ConfigError
 from streamfit.protocol.migration import MigrationPlan
@@ -44,15 +46,16 @@ def migrate(spark: SparkSession, lineup: Lineup, store: Store, attached: Attachm
     head = store.latest()
     if not head.model:
         raise ConfigError(f"Nothing has been trained under {store.root.uri} yet, so there is nothing to migrate.")
-    source = attached and choose_source(spark, attached, store, head.position.generation)
+    source = attached and choose_source(spark, attached, store, head)
     halt = Halt()
     workers = Workers(spark.sparkContext, _on_one_worker(lineup), store, halt)
+    workers.late = late_labels(attached.labels) if attached else None
     loader = BatchLoader(spark.sparkContext, workers.lineup.settings, workers, halt)
 
     def carried(head: Manifest) -> tuple[Manifest, Migration]:
         batch = (source.latest(head) if source else None) or EmptyBatch(Position())
         batch.admit_new_columns()
-        return _carried(reconciled(head, lineup), store, workers, BatchSample(loader, batch))
+        return _carried(reconciled(head, lineup), store, workers, sample_of(loader, batch))
 
     try:
         workers.launch()
@@ -74,7 +77,7 @@ def migrate(spark: SparkSession, lineup: Lineup, store: Store, attached: Attachm
             source.stop()
 
 
-def _carried(head: Manifest, store: Store, workers: Workers, sample: BatchSample) -> tuple[Manifest, Migration]:
+def _carried(head: Manifest, store: Store, workers: Workers, sample: Sample) -> tuple[Manifest, Migration]:
     """Leaves each changed model's new state on the node."""
     manifest, plans = head, {}
     for name, account in head.accounts.items():

@@ -96,6 +96,9 @@ class Publisher:
     def _is_new(self, head: Manifest) -> bool:
         """A model that is still catching up knows less than it is about to, and perhaps than the published one."""
         is_unscored = bool(head.scores_since and not (head.scores or head.metric_names))  # its labels have changed
+        if head.join:  # its model is committed before the first step, and is scored only when windows close
+            is_gated = bool(self._own.metric and not self._own.holdout) and self._own.metric in head.metric_names
+            is_unscored |= not head.steps or (is_gated and not head.recent_scores)
         return bool(head.parts) and head.weights_sha256 != self._judged and not (head.catch_up or is_unscored)
 
     def _objection(self, candidate: _Candidate, card: dict[str, Any], now: float) -> str:
@@ -130,7 +133,7 @@ class Publisher:
     def _candidate(self, head: Manifest, outcome: Outcome | None) -> _Candidate:
         if outcome is None:
             # A batch whose metric is not finite is left out of the recent score, which then describes an older model.
-            scores = {name: value for name, value in head.recent_scores.items() if name in head.scores}
+            scores = {name: value for name, value in head.recent_scores.items() if name in head.scores or head.join}
             return _Candidate(scores, [*head.metric_names, *head.recent_scores, *head.overall_scores])
         if not outcome.rows:
             why = "".join(f" {each['origin']}: {each['reason']}." for each in outcome.rejects[:1])

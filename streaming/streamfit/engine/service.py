@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halt, Halted
 from streamfit.cluster.jobs import cancellable
+from streamfit.config.labels import late_labels
 from streamfit.config.lineup import Lineup
 from streamfit.config.quantities import spell_duration
 from streamfit.engine import events as e
@@ -28,8 +30,10 @@ from streamfit.engine.state import State
 from streamfit.engine.takeover import Takeover, announce_source
 from streamfit.engine.watchdog import SPARK_HAS_STOPPED, Watchdog, has_stopped
 from streamfit.engine.workers import Workers
+from streamfit.join.files import PartFiles, scratch_folder
+from streamfit.observability.lag import LagProbe
 from streamfit.observability.monitor import Monitor
-from streamfit.observability.state import ServiceState
+from streamfit.observability.state import Feed, ServiceState
 from streamfit.protocol.errors import (
     CheckpointError,
     ClusterError,
@@ -76,7 +80,9 @@ class Service:
         self.source: StreamSource | None = None
         self._takeover = Takeover(store, self._halt)
         self._writer: Writer | None = None
-        self._monitor: Monitor | None = None
+        self._monitors: list[Monitor] = []
+        """The events' comes first."""
+        self._waiting: PartFiles | None = None
         self._publisher: Publisher | None = None
         self._submitting = threading.Lock()
         self._unfit_input: InputError | None = None
@@ -85,7 +91,7 @@ class Service:
 
     @property
     def failure(self) -> BaseException | None:
-        return self._runner.state.failure or (self._monitor.failure if self._monitor else None)
+        return self._runner.state.failure or next((each.failure for each in self._monitors if each.failure), None)
 
     def open(self, attached: Attachment, metrics_address: str) -> None:
         """Starts the run, and returns once the stream is running. Raises if the job is refused."""
@@ -193,7 +199,8 @@ class Service:
         self._status.head = head
         if not head.sequence:
             store.require_no_lost_commits()
-        source = self.source = choose_source(spark, self._attached, store, head.position.generation)
+        source = self.source = choose_source(spark, self._attached, store, head)
+        self.workers.late = late_labels(self._attached.labels)
         source.validate(head)
         self._takeover.ping()
         self._takeover.require_same_source(source.name)
@@ -238,7 +245,10 @@ class Service:
         announce_source(store, writer.epoch, source.name)
         signals.announce_address(store, writer.epoch, self._metrics_address)
         contest = Contest(self.workers, self._vet if self._versions else None)
-        self._batches = BatchTrainer(self._loader, self.workers, contest, writer, source.ranges)
+        if self._attached.labels:
+            self._waiting = PartFiles(scratch_folder(), writer.epoch, lambda part: store.pieces(writer.head, part))
+            writer.read_waiting = self._waiting.pieces
+        self._batches = BatchTrainer(self._loader, self.workers, contest, writer, source.ranges, self._waiting)
         if self._versions:
             score = self._ask_for_score if self._holdout else None
             self._publisher = Publisher(self._versions, writer, self._lineup, status, self._halt, score)
@@ -256,9 +266,8 @@ class Service:
         try:
             source.start(self._submit)
             self._halt.raise_if_forced()
-            if source.lag_probe and not self._monitor:
-                self._monitor = Monitor(source.lag_probe, self._status)
-                self._monitor.start()
+            if source.lag_probe and not self._monitors:
+                self._start_monitors(source.lag_probe, source.label_probes)
             self._runner.post(e.SourceStarted())
             while not source.poll():
                 self._halt.sleep(_POLL_SECONDS)
@@ -276,15 +285,24 @@ class Service:
                 source.stop()  # it may have started after the closing
         return e.SourceEnded()
 
+    def _start_monitors(self, probe: LagProbe, label_probes: Mapping[str, LagProbe]) -> None:
+        status = self._status
+        status.label_feeds = {name: Feed(f"The lag of the label {name}") for name in label_probes}
+        of_labels = (Monitor(each, status, status.label_feeds[name]) for name, each in label_probes.items())
+        monitors = [Monitor(probe, status), *of_labels]
+        for monitor in monitors:
+            monitor.start()
+        self._monitors = monitors
+
     def _submit(self, batch: PendingBatch) -> None:
         with self._submitting:
             self._runner.ask(partial(e.Submitted, batch))
 
     def _inspect(self) -> e.Event:
-        status, monitor = self._status, self._monitor
-        if monitor and monitor.failure:
-            raise monitor.failure
-        may_be_waiting = lag.pending if (lag := status.lag) else monitor is not None
+        status = self._status
+        for failure in filter(None, (each.failure for each in self._monitors)):
+            raise failure
+        may_be_waiting = lag.pending if (lag := status.lag) else bool(self._monitors)
         return e.Inspected(
             nodes_are_alive=self.workers.live >= self._settings.cluster.workers,
             publish_is_due=bool(self._publisher and self._publisher.is_due()),
@@ -337,8 +355,10 @@ class Service:
         if self.source:
             _within(10, self.source.stop)
         self.workers.interrupt()  # a start that was under way may have finished since
-        if self._monitor:
-            self._monitor.stop(timeout=10)
+        for monitor in self._monitors:
+            monitor.stop(timeout=10)
+        if self._waiting:
+            shutil.rmtree(self._waiting.folder, ignore_errors=True)
         _within(5, self._takeover.close)
         if writer := self._writer:
             _within(5, lambda: signals.mark_ended(self._store, writer.epoch))

@@ -18,6 +18,7 @@ from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.transfer import LineupSnapshot
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError, OutOfMemory
+from streamfit.protocol.schema import LateLabels
 from streamfit.protocol.training import OpenAttempt
 from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
@@ -50,6 +51,8 @@ class Workers:
         self._halt = halt
         self._cluster: Cluster | None = None
         self.models: dict[str, HeldModel] = {}
+        self.late: LateLabels | None = None
+        """It must be set before any model is built."""
         self.retired: dict[str, str] = {}
         """The challengers that have failed in this run, and why. A replay leaves them out from its start."""
 
@@ -82,7 +85,7 @@ class Workers:
     def build(self, name: str) -> HeldModel:
         """Has every node build the model anew."""
         self.models.pop(name, None)
-        self.models[name] = HeldModel(self.cluster, self.lineup[name])
+        self.models[name] = HeldModel(self.cluster, self.lineup[name], self.late)
         return self.models[name]
 
     def restore(self, head: Manifest) -> None:

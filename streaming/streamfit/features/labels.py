@@ -76,7 +76,9 @@ def describe(label: Label) -> str:
 
 def leaks(features: Features, profiles: Mapping[str, Profile]) -> Iterator[str]:
     """Yields a warning for each feature from which a label can be told almost without error."""
-    for label in (each for each in features.labels.values() if each.column in profiles):
+    for label in (
+        each for each in features.labels.values() if each.column in profiles and not profiles[each.column].is_apart
+    ):
         for name in (name for name in features if name in profiles and not profiles[name].column.shape):
             values = profiles[name].head
             # Neighbours in time may well have like labels, so of a time only its absence counts.

@@ -34,6 +34,8 @@ class Profile:
     """The values seen, until there are too many for classes."""
     lengths: set[int] = field(default_factory=set)
     pieces: list[pa.Array] = field(default_factory=list)
+    is_apart: bool = False
+    """Whether its rows are not those of the other columns, as with late labels."""
 
     @property
     def is_numeric(self) -> bool:

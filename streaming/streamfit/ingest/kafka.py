@@ -15,12 +15,16 @@ from streamfit.ingest.bypass import diverting
 from streamfit.ingest.decoding import DecodeRequest, SplitDecoder
 from streamfit.ingest.routing import BatchRouting, sender_of
 from streamfit.protocol.splits import ORIGIN, Key, Place
+from streamfit_connectors.records.arrays import batch_of, pick
+from streamfit_connectors.records.conform import conform
 from streamfit_connectors.records.contract import Column, Decoded, Format
 
 SPLIT_OFFSETS = 5000
 """A split's share of a partition's offsets. It is trained while the next is read."""
 MESSAGE_COLUMNS = {"key": "binary", "topic": "string", "timestamp": "timestamp"}
 """What a transform may know of a message beside its value, with Spark's types."""
+OF_THE_MESSAGE = {"key": "(message key)", "timestamp": "(message timestamp)"}
+"""The columns under which a join asks for two of those."""
 
 
 def place_of(topic: str, partition: int) -> str:
@@ -99,8 +103,26 @@ def _rejected(batch: pa.RecordBatch, accepted: np.ndarray) -> np.ndarray:
 def _read(decoder: Format, batch: pa.RecordBatch, columns: Sequence[Column]) -> list[Decoded]:
     """The batch's values as one run, whose positions are offsets."""
     offsets = batch.column("offset").to_numpy()
-    run = decoder.read_values(batch.column("value"), columns)
+    is_all_in_value = not any(each.name in OF_THE_MESSAGE.values() for each in columns)
+    run = decoder.read_values(batch.column("value"), columns) if is_all_in_value else _with_own(decoder, batch, columns)
     rejects = [
         each if each.position is None else replace(each, position=int(offsets[each.position])) for each in run.rejects
     ]
     return [replace(run, positions=offsets[run.positions], rejects=rejects)]
+
+
+def _with_own(decoder: Format, batch: pa.RecordBatch, columns: Sequence[Column]) -> Decoded:
+    """For columns of which some are the message's own. If all are, its value may hold anything."""
+    own = [each for each in columns if each.name in OF_THE_MESSAGE.values()]
+    values = batch.column("value")
+    run = Decoded(batch_of([], [], len(batch)), np.arange(len(batch)), [], len(batch))
+    if rest := [each for each in columns if each not in own]:
+        run = decoder.read_values(values, rest)
+    fields = batch.select(list(OF_THE_MESSAGE)).rename_columns(list(OF_THE_MESSAGE.values())).take(run.positions)
+    checked = conform(fields, own, positions=run.positions)
+    kept = np.flatnonzero(np.isin(run.positions, checked.positions))
+    arrays = dict(
+        zip([*rest, *own], [*(pick(each, kept) for each in run.rows.columns), *checked.rows.columns], strict=True)
+    )
+    rows = pa.record_batch([arrays[each] for each in columns], [each.name for each in columns])
+    return replace(run, rows=rows, positions=checked.positions, rejects=[*run.rejects, *checked.rejects])

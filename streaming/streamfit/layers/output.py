@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
@@ -80,5 +81,6 @@ class Output(Pooled):
             return tf.one_hot(tf.cast(labels[:, 0], tf.int32), self.size), weights
         if not self.scaler:
             return labels, weights
+        counts = weights != 0  # such a row's label may only fill its place
         weights *= tf.sign(self.scaler.moments()[1])  # until the label has varied, only its mean is learned
-        return self.scaler(labels, training=True), weights
+        return self.scaler(tf.where(counts, labels, math.nan), training=True), weights

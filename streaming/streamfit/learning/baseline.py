@@ -7,16 +7,17 @@ from __future__ import annotations
 
 import logging
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from streamfit.learning import Tensor, keras_compat
+from streamfit.learning import Tensor
 from streamfit.learning.objective import has_own_loss, is_summed
-from streamfit.learning.packing import blank_rows, column_specs, label_data, model_data, to_columns
+from streamfit.learning.outputs import BINARY, SPARSE, ScoredOutput
+from streamfit.learning.packing import column_specs, label_data, to_columns
 from streamfit.protocol.arrays import Rows
 from streamfit.protocol.schema import Signature
 
@@ -25,21 +26,22 @@ _MOST_VALUES = 1 << 18
 """Of an output in one run of steps. Beyond that its rows are sampled, so that the cost stays small."""
 _SMOOTHING = 0.01
 """The uniform share of a predicted probability. Without it, a very rare class would make any loss look large."""
-_BINARY = {"binary_crossentropy", "binary_focal_crossentropy"}
 _CATEGORICAL = {"categorical_crossentropy", "categorical_focal_crossentropy"}
-_SPARSE = "sparse_categorical_crossentropy"
 
 
 class Baseline:
     """One node's estimate of that loss, from its own rows. The means start afresh with the node."""
 
-    def __init__(self, model: keras.Model, signature: Signature, batch_size: int) -> None:
+    def __init__(
+        self, model: keras.Model, signature: Signature, outputs: Sequence[ScoredOutput], batch_size: int
+    ) -> None:
         self._model = model
         self._signature = signature
         self._batch_size = batch_size
         self._specs = column_specs(signature)
-        self._needed = {use.column for use in (*signature.labels.values(), signature.weight) if use}
-        self._outputs: list[_Output] | None = None
+        uses = (*signature.labels.values(), signature.weight, *signature.output_weights.values())
+        self._needed = {use.column for use in uses if use}
+        self._outputs = _outputs_of(model, signature, outputs)
         self.begin()
 
     def begin(self) -> None:
@@ -50,8 +52,6 @@ class Baseline:
         if not (rows := len(columns[0])):
             return
         try:
-            if self._outputs is None:
-                self._outputs = _outputs_of(self._model, self._signature)
             losses = self._losses(columns, rows) if self._outputs else None
         except Exception as error:  # a loss of the user's own may refuse a constant, and that must not end training
             log.warning("This model's loss has no baseline: %r", error)
@@ -65,7 +65,6 @@ class Baseline:
         return (self._sums / self._rows).tolist() if self._rows else None
 
     def _losses(self, columns: Rows, rows: int) -> np.ndarray:
-        assert self._outputs
         stride = math.ceil(rows * max(each.size for each in self._outputs) / _MOST_VALUES)
         sample = [
             to_columns([each[::stride]], [self._specs[index]])[0] if index in self._needed else None
@@ -78,23 +77,14 @@ class Baseline:
         return losses * self._batch_size / math.ceil(rows / stride) if is_summed(self._model) else losses
 
 
-@dataclass
 class _Output:
     """An output that has a loss, and the running mean of its label."""
 
-    label: int
-    """Its place among the flattened labels."""
-    loss: keras.losses.Loss
-    loss_weight: float
-    shape: tuple[int, ...]
-    dtype: tf.DType
-
-    def __post_init__(self) -> None:
+    def __init__(self, output: ScoredOutput) -> None:
+        self.label, self.loss, self.loss_weight = output.label, output.loss, output.loss_weight
+        self.shape, self.dtype = output.shape or (), tf.as_dtype(output.loss.dtype)
         self.size = math.prod(self.shape)
-        function = getattr(self.loss, "fn", None)
-        self._kind = getattr(function, "__name__", "")
-        options = keras_compat.loss_options(self.loss)
-        self._takes_logits = bool(options.get("from_logits"))
+        self._kind, self._takes_logits = output.kind, output.takes_logits
         self._total, self._count = np.zeros(self.shape), 0
         self._lowest, self._highest = np.full(self.shape, np.inf), np.full(self.shape, -np.inf)
         self._graph: Any = None
@@ -112,7 +102,7 @@ class _Output:
         return self._graph(*arguments).numpy().astype(np.float64) * self.loss_weight
 
     def _prediction(self, labels: np.ndarray) -> np.ndarray:
-        if self._kind == _SPARSE:
+        if self._kind == SPARSE:
             classes = labels[(labels >= 0) & (labels < self.shape[-1])].astype(np.int64)
             self._total += np.bincount(classes, minlength=self.shape[-1])
             self._count += len(classes)
@@ -121,10 +111,10 @@ class _Output:
             self._total += labels.sum(axis=0, dtype=np.float64)
             self._count += len(labels)
         mean = self._total / max(self._count, 1)
-        if self._kind in _BINARY:
+        if self._kind in BINARY:
             chance = (1 - _SMOOTHING) * mean + _SMOOTHING / 2
             return np.log(chance / (1 - chance)) if self._takes_logits else chance
-        if self._kind in (_SPARSE, *_CATEGORICAL):
+        if self._kind in (SPARSE, *_CATEGORICAL):
             chance = (1 - _SMOOTHING) * mean + _SMOOTHING / self.shape[-1]
             return np.log(chance) if self._takes_logits else chance
         self._lowest = np.minimum(self._lowest, labels.min(axis=0))
@@ -135,39 +125,16 @@ class _Output:
     def _evaluate(self, labels: Tensor, prediction: Tensor, weight: Tensor = None) -> Tensor:
         shape = [tf.shape(labels)[0], *self.shape]
         loss = tf.reduce_sum(self.loss(labels, tf.broadcast_to(prediction, shape), weight))
-        if self._kind in (_SPARSE, *_BINARY, *_CATEGORICAL):
+        if self._kind in (SPARSE, *BINARY, *_CATEGORICAL):
             return tf.stack([loss, tf.zeros_like(loss)])
         # Some losses, such as Poisson and cosine similarity, fall below zero.
         perfect = tf.reduce_sum(self.loss(labels, tf.reshape(tf.cast(labels, self.dtype), shape), weight))
         return tf.stack([loss, tf.minimum(perfect, 0)])
 
 
-def _outputs_of(model: keras.Model, signature: Signature) -> list[_Output]:
-    """Watches Keras pair labels with outputs, in a graph that is never run. Empty if the loss has no baseline."""
-    compiled = keras_compat.compiled_loss(model)
-    if has_own_loss(model) or compiled is None or not compiled.built or not signature.labels:
+def _outputs_of(model: keras.Model, signature: Signature, outputs: Sequence[ScoredOutput]) -> list[_Output]:
+    """Empty if the loss has no baseline. A mask leaves out padding, which the labels alone do not show."""
+    is_ragged = any(use.column in signature.ragged for use in signature.labels.values())
+    if has_own_loss(model) or is_ragged or any(each.shape is None for each in outputs):
         return []
-    if any(use.column in signature.ragged for use in signature.labels.values()):
-        return []
-    pairs: list[tuple[int, Tensor]] = []
-
-    def trace() -> None:
-        x, y, _ = model_data(model, signature, blank_rows(signature, 2))
-        places = {id(label): place for place, label in enumerate(keras.tree.flatten(y))}
-
-        def note(loss: keras.Loss, label: Tensor, output: Tensor, *_: object) -> Tensor:
-            pairs.append((places[id(label)], output))
-            return tf.zeros([])
-
-        with keras_compat.replacing_loss_calls(model, note):
-            compiled(y, keras_compat.predict(model, x, training=True))
-
-    tf.function(trace, autograph=False).get_concrete_function()
-    outputs = []
-    for (place, output), term in zip(pairs, keras_compat.loss_terms(model), strict=True):
-        # A mask leaves out padding, which the labels alone do not show.
-        if keras_compat.mask_of(output) is not None or not output.shape[1:].is_fully_defined():
-            return []
-        weight = 1.0 if term.loss_weights is None else float(term.loss_weights)
-        outputs.append(_Output(place, term.loss, weight, tuple(output.shape[1:]), tf.as_dtype(term.loss.dtype)))
-    return outputs
+    return list(map(_Output, outputs))

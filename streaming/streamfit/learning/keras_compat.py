@@ -176,6 +176,22 @@ def replacing_loss_calls(model: keras.Model, call: Callable[..., Tensor]) -> Abs
     return _overriding(model._compile_loss, "_call_loss", call)
 
 
+def watching_loss_calls(model: keras.Model, watch: Callable[..., None]) -> AbstractContextManager[None]:
+    """Within the block, `watch` gets the label, the output and the sample weights of each call of a compiled loss."""
+    call = model._compile_loss._call_loss
+
+    def watched(loss: keras.Loss, label: Tensor, output: Tensor, weight: Tensor, *rest: object) -> Tensor:
+        watch(label, output, weight)
+        return call(loss, label, output, weight, *rest)
+
+    return replacing_loss_calls(model, watched)
+
+
+def output_loss_trackers(model: keras.Model) -> list[keras.metrics.Mean | None]:
+    """For each of `loss_terms`. A lone loss has none."""
+    return model._compile_loss.metrics or [None]
+
+
 @contextmanager
 def counting_rows(model: keras.Model, rows: Tensor) -> Iterator[None]:
     """Within the block, each output's own loss is averaged by rows. Keras counts a step of open shape as one."""

@@ -13,7 +13,9 @@ import numpy as np
 
 from streamfit.config.settings import ModelSettings
 from streamfit.learning import keras_compat
+from streamfit.learning.assessment import Assessment
 from streamfit.learning.baseline import Baseline
+from streamfit.learning.calibration import Calibration
 from streamfit.learning.collectives import Group
 from streamfit.learning.guard import SavedValues
 from streamfit.learning.id_columns import IdColumns
@@ -23,6 +25,7 @@ from streamfit.learning.migration import axes
 from streamfit.learning.models import create_variables, refuse_hidden_randomness
 from streamfit.learning.naming import inner_optimizer
 from streamfit.learning.objective import is_summed
+from streamfit.learning.outputs import scored_outputs
 from streamfit.learning.scores import Scores
 from streamfit.learning.state import Arrays, ModelState
 from streamfit.learning.tables import find_tables
@@ -31,7 +34,7 @@ from streamfit.protocol.arrays import Rows
 from streamfit.protocol.features import Features
 from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import BaselineLoss, LoopChoice, StepLoss, TrainingReport
+from streamfit.protocol.training import BaselineLoss, LoopChoice, Predicted, StepLoss, TrainingReport
 from streamfit.store.deltas import MOST_SHARE, delta_name
 from streamfit.store.manifest import ModelRecord
 
@@ -55,10 +58,16 @@ class Learner:
         self._settings = settings
         self._tables = find_tables(model, settings.lazy_adam)
         self._id_columns = IdColumns(model, signature)
-        self._loop = Loop(model, signature, group, settings.batch_size, sync_every, self._tables, self._id_columns)
+        self.outputs = outputs = scored_outputs(model, signature)
+        self._calibration = Calibration(model, outputs, settings.score_window)
+        self._loop_parts = (self._tables, self._id_columns, self._calibration)
+        self._loop = Loop(model, signature, group, settings.batch_size, sync_every, *self._loop_parts)
         self._ids = IdTables(model, self._id_columns, group, self._tables, self._loop.anchor_rows)
         self._scores = Scores(model, settings.score_window)
-        self._baseline = Baseline(model, signature, settings.batch_size)
+        self._baseline = Baseline(model, signature, outputs, settings.batch_size)
+        self._assessment = Assessment(model, signature, outputs, settings, self._scores, self._calibration)
+        self.predict, self.widths = self._assessment.predict, self._assessment.widths
+        self.metric_names = tuple(sorted({*self._scores.names, *self._calibration.names}))
         self._is_summed = is_summed(model)
         self._state = ModelState(model, signature, fields, features)
         self.record = self._state.record
@@ -72,7 +81,7 @@ class Learner:
 
     @property
     def progress(self) -> int:
-        return self._loop.progress
+        return self._loop.progress + self._assessment.progress
 
     @property
     def traces(self) -> int:
@@ -112,7 +121,8 @@ class Learner:
 
     def _parts(self, rows: Mapping[int, Any]) -> dict[str, dict[str, np.ndarray]]:
         parts = self._state.freeze(rows)
-        parts["training"] |= self._scores.save() | {axes.KEY: self._state.stored_axes}
+        parts["training"] |= self._scores.save() | self._calibration.totals.save() | self._assessment.totals.save()
+        parts["training"][axes.KEY] = self._state.stored_axes
         if self._built_rate is not None:
             parts["training"]["built_learning_rate"] = self._built_rate
         return parts
@@ -120,6 +130,8 @@ class Learner:
     def _take_up(self, saved: ModelRecord, arrays: Arrays) -> None:
         """Goes on from a state that the variables have just been given."""
         self._scores.load(arrays, by_position=not saved.layout)
+        self._calibration.totals.load(arrays)
+        self._assessment.totals.load(arrays)
         self._loop.anchor()
         # Whoever edits the rate in the builder means it to count.
         if self._built_rate is not None and arrays.get("built_learning_rate") != self._built_rate:
@@ -159,12 +171,20 @@ class Learner:
             losses[:, 0] *= self._settings.batch_size / np.maximum(covered, 1)
         self._losses.append(np.where(np.isfinite(losses).all(axis=1, keepdims=True), losses, 0))
 
-    def finish(self) -> TrainingReport:
+    def finish(self, adds_to_scores: bool = True) -> TrainingReport:
         """Ends a micro-batch. Every node reports the same, but for `step_losses` and `baseline`."""
         self._undo_scoring()
         (tally, *sums), finite = self._loop.finish() if self._learns else (self._loop.summed_scores(), True)
         trained, skipped, dropped_steps = map(int, tally.numpy())
-        scores = self._scores.add(sums, trained) if self._learns else {"scores": self._scores.of(sums)}
+        count = len(sums) - len(self._calibration.variables)
+        scores: dict[str, Any] = {}
+        if not self._learns:
+            scores = {"scores": self._calibration.of(sums[count:]) | self._scores.of(sums[:count])}
+        elif adds_to_scores:
+            calibrations, scores["label_counts"] = self._calibration.add(sums[count:], trained)
+            scores |= {
+                span: calibrations[span] | each for span, each in self._scores.add(sums[:count], trained).items()
+            }
         baseline = self._baseline.finish() if self._learns else None
         report = TrainingReport(
             trained=trained,
@@ -173,10 +193,14 @@ class Learner:
             finite=bool(finite),
             baseline=BaselineLoss(*baseline) if baseline else None,
             id_tables=self._ids.totals(),
-            metric_names=tuple(self._scores.names),
+            metric_names=self.metric_names,
             step_losses=[StepLoss(*step) for run in self._losses for step in run.tolist()],
         )
-        return replace(report, **scores) if trained else report  # type: ignore[arg-type]
+        return replace(report, **scores) if trained else report
+
+    def assess(self, predicted: Mapping[str, Predicted]) -> TrainingReport:
+        """Adds predictions that `predict` made earlier to the scores."""
+        return self._assessment.assess(predicted)
 
     def choose_loop(self, sample: Rows, timed: bool | None) -> LoopChoice:
         """Says whether to train with XLA, and why. It needs no other node, and leaves the state as it is."""
@@ -189,8 +213,7 @@ class Learner:
             return choice
         loop = self._loop
         if loop.shares_work:
-            shared = (self._tables, self._id_columns, loop.shares_steps)
-            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, *shared)
+            loop = Loop(self.model, self._signature, Group(), loop.usual_rows, 1, *self._loop_parts, loop.shares_steps)
         return choose_timed(loop, self._ids.looked_up(sample), state, self._tables)
 
     def _unsaved(self) -> list[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ import tensorflow as tf
 from streamfit.learning import Tensor, keras_compat
 from streamfit.learning.allreduce import AllReduce, Contribution
 from streamfit.learning.averaging import Averaging
+from streamfit.learning.calibration import Calibration
 from streamfit.learning.collectives import Group
 from streamfit.learning.compiled import CompiledSteps, loss_totals
 from streamfit.learning.fast_loop import FastLoop, Run, in_chunks
@@ -43,6 +44,7 @@ class Loop:
         sync_every: int,
         tables: Sequence[SparseEmbedding],
         ids: IdColumns,
+        calibration: Calibration,
         shares_steps: bool = False,
     ) -> None:
         """With `shares_steps`, a node alone makes its steps as it would among others."""
@@ -56,7 +58,8 @@ class Loop:
         self._sizes = sorted({max(batch_size // group.size, 1), self.usual_rows})
         self._specs = column_specs(signature)
         self._training_specs = [*self._specs, *ids.specs]
-        self._steps = Steps(model, signature, ids, tables)
+        self._steps = Steps(model, signature, ids, tables, calibration)
+        self._calibration = calibration
         self._shared = AllReduce(self._steps, group) if self.shares_steps else None
         self._seeds = seed_states(model)
         self._graphs: dict[object, Any] = {}
@@ -213,10 +216,11 @@ class Loop:
         self._tally.assign([0, 0, 0])
         for metric in self._model.metrics:
             metric.reset_state()
+        self._calibration.reset()
 
     def _summed_scores(self) -> list[Tensor]:
-        """The tally and the metrics' variables, summed over the nodes."""
-        sums = [self._tally.read_value(), *(each.value.read_value() for each in self._model.metrics_variables)]
+        """The tally and the variables of the metrics and the calibration, summed over the nodes."""
+        sums = [self._tally.read_value(), *(each.value.read_value() for each in self._steps.scores)]
         return self._group.reduce(sums, tf.float64) if self.shares_work else sums
 
     def _begin(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -32,9 +33,18 @@ class Loss(NamedTuple):
     """If not None, the sum of this over the nodes must divide the summed gradients."""
 
 
-def forward(model: keras.Model, x: Any, y: Any, weight: Any, rows: Tensor, share: Share | None) -> Loss:
-    """Scores the rows and updates the metrics, as `train_step` does."""
+def forward(
+    model: keras.Model,
+    x: Any,
+    y: Any,
+    weight: Any,
+    rows: Tensor,
+    share: Share | None,
+    reweigh: Callable[[Any], Any] | None = None,
+) -> Loss:
+    """Scores the rows and updates the metrics, as `train_step` does. `reweigh` turns predictions into the weights."""
     predicted = keras_compat.predict(model, x, training=True)
+    weight = reweigh(predicted) if reweigh else weight
     mask_outputs(y, predicted)
 
     def total() -> Tensor:

@@ -110,10 +110,20 @@ def label_data(signature: Signature, columns: Columns) -> tuple[Any, Any]:
         tensor, is_per_step = _bound(signature, columns, use), use.column in signature.ragged and not use.own_length
         return with_mask(tensor, _lengths(signature, columns, use)) if is_per_step else tensor
 
-    return (
-        _pack_labels(signature, {name: label(use) for name, use in signature.labels.items()}),
-        signature.weight and _pack_weights(signature, _bound(signature, columns, signature.weight)),
-    )
+    labels = _pack_labels(signature, {name: label(use) for name, use in signature.labels.items()})
+    return labels, sample_weights(signature, columns, {})
+
+
+def sample_weights(signature: Signature, columns: Columns, factors: Mapping[str, Tensor]) -> Any:
+    """`factors` has a further one for each row, for any of the outputs that have weights of their own."""
+    common = signature.weight and _bound(signature, columns, signature.weight)
+    if not signature.output_weights:
+        return None if common is None else shaped_weights(signature, {}, common)
+    own = {
+        name: columns[use.column] * factors.get(name, 1.0) * (1.0 if common is None else common)
+        for name, use in signature.output_weights.items()
+    }
+    return shaped_weights(signature, own, next(iter(own.values())))
 
 
 def _bound(signature: Signature, columns: Columns, use: TensorBinding) -> Tensor:
@@ -135,10 +145,16 @@ def _pack_labels(signature: Signature, tensors: Mapping[str, Tensor]) -> Any:
     return keras.tree.map_structure(tensors.get, signature.layout.names)
 
 
-def _pack_weights(signature: Signature, weights: Tensor) -> Any:
-    """Shapes the sample weights for each loss. Keras would broadcast them along the wrong axis of a loss by step."""
-    ranks = signature.layout.loss_ranks
-    shaped = {rank: tf.reshape(weights, [-1, *[1] * (rank - 1)]) for rank in ranks}
-    if len(shaped) > 1:
-        return keras.tree.pack_sequence_as(signature.layout.names, [shaped[rank] for rank in ranks])
-    return next(iter(shaped.values()), weights)
+def shaped_weights(signature: Signature, own: Mapping[str, Tensor], common: Tensor) -> Any:
+    """Shapes each output's own weights, or else the common ones, for its loss.
+
+    Keras would broadcast them along the wrong axis of a loss by step.
+    """
+    names = keras.tree.flatten(signature.layout.names)
+    ranks = signature.layout.loss_ranks or (1,) * len(names)
+    if not own and len(set(ranks)) < 2:
+        return tf.reshape(common, [-1, *[1] * (max(ranks, default=1) - 1)])
+    shaped = [
+        tf.reshape(own.get(name, common), [-1, *[1] * (rank - 1)]) for name, rank in zip(names, ranks, strict=True)
+    ]
+    return keras.tree.pack_sequence_as(signature.layout.names, shaped)

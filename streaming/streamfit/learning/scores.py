@@ -80,6 +80,35 @@ class Scores:
         return {name: value for name, value in results.items() if math.isfinite(value)}
 
 
+class Totals:
+    """Some sums for each of these names, over all rows and over recent ones."""
+
+    def __init__(self, group: str, names: Sequence[str], size: int, window: int) -> None:
+        self._size, self._window = size, window
+        self._keys = {span: [f"{group}/{span}/{escaped(name)}" for name in names] for span in ("recent", "overall")}
+        self.load({})
+
+    def add(self, sums: Sequence[Tensor], rows: int) -> dict[str, list[np.ndarray]]:
+        """Takes one batch's, and gives them with the recent and the overall ones. Those not finite count as none."""
+        batch = [
+            each if np.isfinite(each).all() else np.zeros_like(each)
+            for each in (np.asarray(own, np.float64) for own in sums)
+        ]
+        for span, fading in (("overall", 1.0), ("recent", math.exp(-rows / self._window))):
+            self._totals[span] = [total * fading + each for total, each in zip(self._totals[span], batch, strict=True)]
+        return {"scores": batch, **self._totals}
+
+    def save(self) -> dict[str, np.ndarray]:
+        return {
+            key: each for span, keys in self._keys.items() for key, each in zip(keys, self._totals[span], strict=True)
+        }
+
+    def load(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._totals = {
+            span: [arrays.get(key, np.zeros(self._size)) for key in keys] for span, keys in self._keys.items()
+        }
+
+
 def _key(metric: keras.Metric | None, variable: keras.Variable) -> str:
     """The metric's name, a hash of any defining settings, and the variable's name."""
     config = (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import keras
@@ -10,8 +11,10 @@ import tensorflow as tf
 
 from streamfit.layers.base import Pooled
 from streamfit.learning import Tensor, keras_compat
+from streamfit.learning.calibration import Calibration
 from streamfit.learning.guard import SavedValues, all_finite, either, is_float, only_if, sums_finite, written_by
 from streamfit.learning.id_columns import IdColumns
+from streamfit.learning.late_labels import corrected_weights
 from streamfit.learning.naming import seed_states
 from streamfit.learning.objective import Loss, Share, forward, has_own_step
 from streamfit.learning.packing import Columns, blank_rows, model_data
@@ -23,8 +26,15 @@ class Steps:
     """The kinds of step. Each returns whether it was applied. They are traced, never run eagerly."""
 
     def __init__(
-        self, model: keras.Model, signature: Signature, ids: IdColumns, tables: Sequence[SparseEmbedding]
+        self,
+        model: keras.Model,
+        signature: Signature,
+        ids: IdColumns,
+        tables: Sequence[SparseEmbedding],
+        calibration: Calibration,
     ) -> None:
+        self._calibration = calibration
+        self.scores = [*model.metrics_variables, *calibration.variables]
         self._model = model
         self._signature = signature
         self._ids = ids
@@ -36,7 +46,7 @@ class Steps:
         self.dtype = tf.float64 if any(each.dtype == "float64" for each in model.weights) else tf.float32
         self.statistics = model.non_trainable_weights if self._own else written_by(lambda: self._score(sample), model)
         """The non-trainable weights that training changes, such as batch norm's."""
-        self.scratch = [*self.statistics, *model.metrics_variables]
+        self.scratch = [*self.statistics, *self.scores]
         """What a step has changed by the time that it can be judged."""
         self._learned = [*self.weights, *model.optimizer.variables]
 
@@ -68,7 +78,7 @@ class Steps:
 
     def score_only(self, columns: Columns) -> Tensor:
         """Scores as `evaluate` would. A minibatch whose loss is not finite is left out of the scores."""
-        before = SavedValues(self._model.metrics_variables)
+        before = SavedValues(self.scores)
         finite = self._keras_step(self._model.test_step, columns)
         either(finite, lambda: None, before.restore)
         return finite
@@ -79,7 +89,7 @@ class Steps:
             return self.score_only(columns)
         state, scores = (
             SavedValues([*self.statistics, *seed_states(self._model)]),
-            SavedValues(self._model.metrics_variables),
+            SavedValues(self.scores),
         )
         finite = sums_finite([self._score(columns).objective, *(each.value for each in self.statistics)])
         state.restore()
@@ -88,8 +98,11 @@ class Steps:
 
     def _score(self, columns: Columns, share: Share | None = None) -> Loss:
         data = model_data(self._model, self._signature, columns)
-        with self._ids.played_back(columns):
-            return forward(self._model, *data, tf.shape(columns[0])[0], share)
+        reweigh = partial(corrected_weights, self._signature, self._calibration.outputs, columns)
+        with self._ids.played_back(columns), self._calibration.watching():
+            return forward(
+                self._model, *data, tf.shape(columns[0])[0], share, reweigh if self._signature.late_shares else None
+            )
 
     def gradients(self, columns: Columns, share: Share | None) -> tuple[dict[int, Tensor], Tensor, Tensor]:
         """The gradients by their places in `weights`, whether all is finite, and `Loss.mass`."""
@@ -123,7 +136,11 @@ class Steps:
         data = model_data(self._model, self._signature, columns)
         tracker = keras_compat.loss_tracker(self._model)
         counted = tracker.count.value.read_value()
-        with keras_compat.counting_rows(self._model, tf.shape(columns[0])[0]), self._ids.played_back(columns):
+        with (
+            keras_compat.counting_rows(self._model, tf.shape(columns[0])[0]),
+            self._ids.played_back(columns),
+            self._calibration.watching(),
+        ):
             logs = step(keras.utils.pack_x_y_sample_weight(*data))
         if not isinstance(logs, dict) or "loss" not in logs:
             return tf.constant(True)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any, get_args
+from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import Histogram
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from streamfit.observability.families import counter, gauge
+from streamfit.observability.labels import label_metrics
 from streamfit.observability.lag import Lag
 from streamfit.observability.state import BatchDone, Phase, ServiceState
 from streamfit.store.manifest import CAUSE
@@ -44,6 +46,7 @@ class StateCollector(Collector):
         families = (
             *self._feed(),
             *self._model(),
+            *(label_metrics(self._state) if self._head_is_read() else ()),
             *self._contest(),
             *self._changes(),
             *self._id_tables(),
@@ -64,65 +67,63 @@ class StateCollector(Collector):
         state = self._state
         if lag := state.lag:
             yield from _lag(lag)
-        yield _gauge("source_reachable", "Whether lag could be measured at the last try.", state.source_reachable)
-        yield _gauge("ignored_files", "Files that will not be read as they are now.", state.ignored_files, "reason")
+        yield gauge("source_reachable", "Whether lag could be measured at the last try.", state.source_reachable)
+        yield gauge("ignored_files", "Files that will not be read as they are now.", state.ignored_files, "reason")
         quiet = time.monotonic() - state.last_data
-        yield _gauge("seconds_since_last_data", "Since the last batch with any record, or the start.", quiet)
-        yield _gauge("feed_timeout_seconds", "How long the service waits for data.", state.feed_timeout or math.inf)
+        yield gauge("seconds_since_last_data", "Since the last batch with any record, or the start.", quiet)
+        yield gauge("feed_timeout_seconds", "How long the service waits for data.", state.feed_timeout or math.inf)
 
     def _model(self) -> Iterator[Metric]:
         head = self._state.head
         if not self._head_is_read():
             return
         undone, counters = head.rolled_back, head.counters()
-        rows = {outcome: counters[outcome] for outcome, _ in head.rows}
-        yield _counter("rows", "Rows by what became of them when their batch was committed.", rows, "outcome")
-        yield _gauge(
-            "rolled_back_rows", "Trained rows that rollbacks have taken out of the model.", max(undone.rows, 0)
-        )
+        rows = {outcome: counters[outcome] for outcome, _ in head.rows if outcome != "waiting"}
+        yield counter("rows", "Rows by what became of them when their batch was committed.", rows, "outcome")
+        yield gauge("rolled_back_rows", "Trained rows that rollbacks have taken out of the model.", max(undone.rows, 0))
         # All are there from the start, or a cause's first rejects would be no increase.
         causes = {cause: counters[CAUSE + cause] for cause in (*map(str, Cause), *head.causes)}
-        yield _counter("rejects", "Rejected records and files.", causes, "cause")
-        yield _counter("lost_offsets", "Kafka offsets that were deleted before training.", counters["lost_offsets"])
-        yield _counter("batches", "Committed micro-batches.", counters["batches"])
-        yield _counter("steps", "Committed optimizer steps.", counters["steps"])
+        yield counter("rejects", "Rejected records and files.", causes, "cause")
+        yield counter("lost_offsets", "Kafka offsets that were deleted before training.", counters["lost_offsets"])
+        yield counter("batches", "Committed micro-batches.", counters["batches"])
+        yield counter("steps", "Committed optimizer steps.", counters["steps"])
         age = max(time.time() - head.time, 0) if head.sequence else None
-        yield _gauge("seconds_since_last_commit", "The age of the committed model.", age)
-        yield _gauge("loss", "The last micro-batch's loss, before it was learned.", head.scores.get("loss"))
+        yield gauge("seconds_since_last_commit", "The age of the committed model.", age)
+        yield gauge("loss", "The last micro-batch's loss, before it was learned.", head.scores.get("loss"))
         scores = {name: value for name, value in head.scores.items() if name != "loss"}
-        yield _gauge(
+        yield gauge(
             "model_metric",
             "The model's metrics on the last micro-batch, before it was learned.",
             scores,
             "name",
         )
-        yield _gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
-        yield _gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
+        yield gauge("model_metric_recent", "Loss and metrics over recent rows.", head.recent_scores, "name")
+        yield gauge("model_metric_overall", "Loss and metrics over all rows so far.", head.overall_scores, "name")
 
     def _contest(self) -> Iterator[Metric]:
         head = self._state.head
         standings = {name: each.standing() for name, each in head.accounts.items() if each.model or head.challengers}
         roles = {(name, role): each["role"] == role for name, each in standings.items() for role in _ROLES}
-        yield _gauge("model_role", "1 for each model's role.", roles, "model", "role")
+        yield gauge("model_role", "1 for each model's role.", roles, "model", "role")
         learning = {name: each for name, each in standings.items() if each["role"] != "retired"}
         scores = {(name, key): value for name, each in learning.items() for key, value in each["recent_scores"].items()}
-        yield _gauge("models_metric_recent", "Each model's loss and metrics over recent rows.", scores, "model", "name")
+        yield gauge("models_metric_recent", "Each model's loss and metrics over recent rows.", scores, "model", "name")
         for key, name, meaning in (
             ("difference", "challenger_loss_difference", "A challenger's loss less the champion's, on the same rows."),
             ("bound", "challenger_loss_bound", "How far that may be from the true difference."),
         ):
-            yield _gauge(name, meaning, {model: each.get(key) for model, each in learning.items()}, "model")
+            yield gauge(name, meaning, {model: each.get(key) for model, each in learning.items()}, "model")
 
     def _changes(self) -> Iterator[Metric]:
         state, head = self._state, self._state.head
         times = {each.kind: each.time for each in head.changes}
-        yield _gauge(
+        yield gauge(
             "last_change_timestamp_seconds", "When the latest change of each kind was committed.", times, "kind"
         )
         if head.catch_up:
             kind, done = head.catch_up
-            yield _gauge("catch_up_ratio", "The share of a backfill or a replay that is done.", {kind: done}, "kind")
-            yield _gauge(
+            yield gauge("catch_up_ratio", "The share of a backfill or a replay that is done.", {kind: done}, "kind")
+            yield gauge(
                 "catch_up_seconds_left", "Until it ends, at this run's pace.", {kind: state.seconds_left}, "kind"
             )
 
@@ -130,69 +131,56 @@ class StateCollector(Collector):
         def each(key: str) -> dict[str, int]:
             return {name: totals[key] for name, totals in self._state.head.id_tables.items()}
 
-        yield _gauge("id_table_size", "Ids that have a row of their own.", each("size"), "table")
-        yield _gauge("id_table_capacity", "The most ids that can have a row.", each("capacity"), "table")
-        yield _counter("id_table_admissions", "Ids that were given a row.", each("admissions"), "table")
+        yield gauge("id_table_size", "Ids that have a row of their own.", each("size"), "table")
+        yield gauge("id_table_capacity", "The most ids that can have a row.", each("capacity"), "table")
+        yield counter("id_table_admissions", "Ids that were given a row.", each("admissions"), "table")
         keys = {"capacity": "evictions", "expired": "expirations"}
         lost = {(name, reason): count for reason, key in keys.items() for name, count in each(key).items()}
-        yield _counter("id_table_evictions", "Ids that lost their row.", lost, "table", "reason")
+        yield counter("id_table_evictions", "Ids that lost their row.", lost, "table", "reason")
 
     def _quality(self) -> Iterator[Metric]:
         state, head = self._state, self._state.head
         if self._head_is_read():
             at_alarm = head.drift.rows_at_alarm
             drifting = at_alarm is not None and head.rows.read - at_alarm < state.score_window
-            yield _gauge("drift", "1 from a drift alarm until `score_window` more rows are read.", drifting)
-            yield _counter(
+            yield gauge("drift", "1 from a drift alarm until `score_window` more rows are read.", drifting)
+            yield counter(
                 "drift_alarms", "Times that the loss was found to have risen.", head.counters()["drift_alarms"]
             )
-            yield _counter(
+            yield counter(
                 "held_batches", "Micro-batches that the spike guard held back.", head.counters()["held_batches"]
             )
+            one_class = head.counters()["one_class_batches"]
+            yield counter("one_class_batches", "Micro-batches whose labels were all yes or all no.", one_class)
         if watch := head.baseline:
-            yield _gauge("baseline_loss", "The recent loss of predicting the label's running mean.", watch.loss)
-            yield _gauge("worse_than_baseline", "1 while the model has long been far worse.", watch.is_far_worse)
-        yield _counter("publishes", "Tries to publish in this run.", dict(state.publishes or {}), "outcome")
+            yield gauge("baseline_loss", "The recent loss of predicting the label's running mean.", watch.loss)
+            yield gauge("worse_than_baseline", "1 while the model has long been far worse.", watch.is_far_worse)
+        yield counter("publishes", "Tries to publish in this run.", dict(state.publishes or {}), "outcome")
         if card := state.published:
-            yield _gauge("published_version", "The highest published version.", card["version"])
+            yield gauge("published_version", "The highest published version.", card["version"])
             age = max(time.time() - card["commit_time"], 0) if "commit_time" in card else None
-            yield _gauge("published_age_seconds", "Since the published model's commit.", age)
+            yield gauge("published_age_seconds", "Since the published model's commit.", age)
 
     def _service(self) -> Iterator[Metric]:
         state, phase = self._state, self._state.reported_phase
-        yield _gauge("workers_live", "Nodes that are running and answer.", state.live_workers())
-        yield _gauge(
+        yield gauge("workers_live", "Nodes that are running and answer.", state.live_workers())
+        yield gauge(
             "state",
             "1 for what the service is doing.",
             {each: each == phase for each in get_args(Phase)},
             "state",
         )
-        yield _counter("retries", "Failures that were tried again in this run.", dict(state.retries), "cause")
+        yield counter("retries", "Failures that were tried again in this run.", dict(state.retries), "cause")
 
 
 def _lag(lag: Lag) -> Iterator[Metric]:
-    yield _gauge("feed_lag_seconds", "The age of the oldest input not yet in the committed model.", lag.seconds)
-    yield _gauge("feed_lag_files", "Files not yet in the committed model.", lag.files)
-    yield _gauge("feed_lag_bytes", "The size of the files not yet in the committed model.", lag.bytes)
+    yield gauge("feed_lag_seconds", "The age of the oldest input not yet in the committed model.", lag.seconds)
+    yield gauge("feed_lag_files", "Files not yet in the committed model.", lag.files)
+    yield gauge("feed_lag_bytes", "The size of the files not yet in the committed model.", lag.bytes)
     for name, field, meaning in (
         ("feed_lag_records", "records", "Records not yet in the committed model."),
         ("retention_headroom_records", "headroom_records", "Offsets that retention can delete harmlessly."),
         ("retention_headroom_seconds", "headroom_seconds", "Until retention may delete an untrained record."),
     ):
         values = {key: getattr(each, field) for key, each in lag.partitions.items()}
-        yield _gauge(name, meaning, values, "topic", "partition")
-
-
-def _gauge(name: str, meaning: str, values: Any, *labels: str) -> Metric:
-    return _filled(GaugeMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
-
-
-def _counter(name: str, meaning: str, values: Any, *labels: str) -> Metric:
-    return _filled(CounterMetricFamily(f"streamfit_{name}", meaning, labels=labels), values)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Any) -> Metric:
-    for key, value in values.items() if isinstance(values, Mapping) else [((), values)]:
-        if value is not None:
-            family.add_metric(list(map(str, key)) if isinstance(key, tuple) else [key], float(value))
-    return family
+        yield gauge(name, meaning, values, "topic", "partition")

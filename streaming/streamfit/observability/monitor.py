@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from streamfit.config.quantities import spell_duration
 from streamfit.observability.lag import LagProbe
-from streamfit.observability.state import ServiceState
+from streamfit.observability.state import Feed, ServiceState
 from streamfit.protocol.errors import StreamfitError
 
 log = logging.getLogger("streamfit")
@@ -41,11 +41,11 @@ class AgeLimit:
 class Monitor(threading.Thread):
     """Keeps the state's lag current, or else absent."""
 
-    def __init__(self, probe: LagProbe, state: ServiceState) -> None:
+    def __init__(self, probe: LagProbe, state: ServiceState, labels: Feed | None = None) -> None:
         super().__init__(name="streamfit-lag", daemon=True)
         self.failure: StreamfitError | None = None
         self._probe = probe
-        self._state = state
+        self._state, self._feed, self._title = state, labels or state, labels.title if labels else "Lag"
         self._wake = threading.Event()
         self._stopping = False
         self._next_allowed = 0.0
@@ -73,11 +73,11 @@ class Monitor(threading.Thread):
         self.join(timeout)
 
     def _measure(self) -> None:
-        state = self._state
+        state = self._feed
         started = time.monotonic()
         try:
             with self._expiring():
-                lag = self._probe.measure(state.head.position)
+                lag = self._probe.measure(self._state.head.position)
         except StreamfitError as error:
             self.failure = error
         except Exception as error:
@@ -103,7 +103,7 @@ class Monitor(threading.Thread):
             timer.join()  # or it could drop the new reading
 
     def _drop_reading(self, reason: str) -> None:
-        state = self._state
+        state = self._feed
         if state.source_reachable is not False:
-            log.warning("Lag cannot be measured now: %s", reason)
+            log.warning("%s cannot be measured now: %s", self._title, reason)
         state.lag, state.source_reachable = None, False

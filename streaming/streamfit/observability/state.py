@@ -39,6 +39,17 @@ class BatchDone:
     first_reject: Mapping[str, Any] | None
     causes: Sequence[RejectedCause] = ()
     """The commonest first."""
+    labels_read: int = 0
+
+
+@dataclass
+class Feed:
+    """What was last measured of a source of labels. `ServiceState` has the same for the events."""
+
+    title: str
+    lag: Lag | None = None
+    source_reachable: bool | None = None
+    ignored_files: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass
@@ -56,6 +67,7 @@ class ServiceState:
     """None while it is unknown."""
     source_reachable: bool | None = None
     ignored_files: Mapping[str, int] = field(default_factory=dict)
+    label_feeds: Mapping[str, Feed] = field(default_factory=dict)
     retries: Counter[str] = field(default_factory=lambda: Counter(cluster=0, source=0, storage=0, model=0))
     published: Mapping[str, Any] | None = None
     """The highest version's card, with its `version`."""

@@ -53,6 +53,7 @@ CHECKPOINT = Directory("checkpoint directory", "`[checkpoint] path` and `keep`")
 PUBLISH = Directory("publish directory", "`[publish] path` and `keep`")
 SPILL = Directory("spill directory", "`spark.local.dir` and `[cluster] staging_memory`", is_local=True)
 EXECUTOR_SCRATCH = Directory("scratch directory", "`spark.local.dir`", is_local=True)
+JOIN_SCRATCH = Directory("driver's scratch directory", "`spark.local.dir`", is_local=True)
 DRIVER_SCRATCH = Directory("temporary directory", "the variable `TMPDIR`", is_local=True)
 
 

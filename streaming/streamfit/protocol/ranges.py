@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 RANGE_LOG, DSTREAM = "range-log", "dstream"
 """The values of `stream_id` that are not a query's id."""
 _FILES_NAMED = 10
+_OF_THE_RANGE = ("generation", "stream_id", "batch")
 
 
 class InputFile(BaseModel):
@@ -34,6 +35,18 @@ class BackfillProgress(BaseModel):
     bytes_done: int
 
 
+class Look(BaseModel):
+    """What a job with late labels saw of one source when it planned a batch. A replay sees the same."""
+
+    model_config = ConfigDict(frozen=True)
+
+    time_ms: int
+    is_at_end: bool = False
+    """Whether all that the source then held has been read with this batch."""
+    idle_ms: int = 0
+    """For how long it had been reachable, with nothing new."""
+
+
 class Position(BaseModel):
     """The range of input that a batch or a commit covers, and so how far the stream has been read."""
 
@@ -56,6 +69,30 @@ class Position(BaseModel):
 
     backfill: BackfillProgress | None = None
     """Set if `source` is the history's directory. `end` is then where the live source is to begin, if that is fixed."""
+
+    labels: dict[str, Position] = {}
+    """The same for each source of labels, by its name."""
+    look: Look | None = None
+    """None without late labels, and for a source of labels that could not be reached."""
+
+    def of_labels(self, name: str) -> Position:
+        """That source's own position. One that the range does not have is at its start."""
+        if name not in self.labels:
+            return Position(generation=self.generation)
+        return self.labels[name].model_copy(update={key: getattr(self, key) for key in _OF_THE_RANGE})
+
+    def as_side(self) -> Position:
+        """Undoes `of_labels`."""
+        return self.model_copy(update={key: Position.model_fields[key].default for key in _OF_THE_RANGE})
+
+    @property
+    def has_input(self) -> bool:
+        return bool(self.files) or bool(self.end and self.end["offsets"] != self.start["offsets"])
+
+    @property
+    def lists_files(self) -> bool:
+        """Whether only all earlier ranges together say how far it has read. Offsets say that alone."""
+        return self.end is None or self.backfill is not None or any(each.lists_files for each in self.labels.values())
 
     @property
     def is_in_backfill(self) -> bool:
@@ -81,4 +118,5 @@ class Position(BaseModel):
         if names := [file.name for file in self.files[:most_files]]:
             more = len(self.files) - len(names)
             text += f": {', '.join(names)}" + (f" and {more:,} more" if more else "")
-        return text
+        labels = (self.of_labels(name).spelled(most_files) for name, each in self.labels.items() if each.has_input)
+        return "; labels from ".join([text, *labels])

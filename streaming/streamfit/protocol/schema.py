@@ -49,6 +49,26 @@ class LabelLayout:
 
 
 @dataclass(frozen=True)
+class LateLabels:
+    """What a job's `[labels]` ask of its models."""
+
+    is_weighted: bool = False
+    """Whether a row has a weight for each output. It is 0 where the row is not there for that output."""
+    corrected: tuple[str, ...] = ()
+    """The labels that are learned after a `wait`."""
+
+
+def weight_column(label: str) -> Column:
+    """Rows that bring their labels with them, as a backfill's do, get the fill."""
+    return Column(f"(weight of {label})", "float32", fill=1.0)
+
+
+def late_share_column(label: str) -> Column:
+    """The share of the positives that come after the `wait`."""
+    return Column(f"(late share of {label})", "float32", fill=0.0)
+
+
+@dataclass(frozen=True)
 class Signature:
     """The columns that a model reads, and the tensors that are made of them."""
 
@@ -70,6 +90,15 @@ class Signature:
     features: dict[str, str | None] = field(default_factory=dict)
     """The inputs that are features, each with the source's type if the default serving signature must convert that."""
     layout: LabelLayout = field(default=LabelLayout(), compare=False)
+    output_weights: dict[str, TensorBinding] = field(default_factory=dict)
+    late_shares: dict[str, TensorBinding] = field(default_factory=dict)
+    """Like `output_weights`, by output. The join makes these columns, and no exported model has them."""
+
+    @property
+    def source_columns(self) -> list[Column]:
+        """Those that records supply."""
+        made = {use.column for use in (*self.output_weights.values(), *self.late_shares.values())}
+        return [column for index, column in enumerate(self.columns) if index not in made]
 
     @property
     def ragged(self) -> list[int]:
@@ -90,7 +119,7 @@ class Signature:
 
     def to_json(self) -> dict[str, Any]:
         record = asdict(replace(self, layout=LabelLayout()))
-        del record["layout"]
+        del record["layout"], record["output_weights"], record["late_shares"]
         return record
 
     @classmethod

@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from streamfit.protocol.messages import Command, Download, Request, Timeout, Upload
 from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.splits import Key, SplitReport
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from streamfit_connectors.records.contract import Column
 
 BASE = "model"
 """The name of the model of `[model]`. A challenger has that of its section."""
@@ -97,6 +102,10 @@ class ReadRows(Download, deadline=Timeout.STALL):
     splits: Sequence[SplitAssignment]
     most_rows: int
     most_bytes: int
+    columns: Sequence[Column]
+    """Those of the attempt. The rows come in their widest types, as splits may differ."""
+    skipped: int = 0
+    """Rows at the start to leave out."""
 
 
 class ReportSplits(Request[None], deadline=Timeout.STALL):
@@ -152,6 +161,8 @@ class SplitAssignment:
     task_attempt: int
     rows: int
     rotation: int
+    is_predicted: bool = False
+    """Whether its rows are predicted, after the steps that the splits before it allow, and not learned."""
 
 
 @dataclass(frozen=True)
@@ -188,6 +199,14 @@ class BaselineLoss(NamedTuple):
     floor: float
 
 
+class LabelCount(NamedTuple):
+    """A yes-or-no output's labels in one micro-batch, and their share of positives over all rows so far."""
+
+    positives: float
+    rows: int
+    overall_share: float
+
+
 @dataclass(frozen=True)
 class TrainingReport:
     """What came of training or scoring a micro-batch. Nodes differ only in `step_losses` and `baseline`."""
@@ -206,6 +225,14 @@ class TrainingReport:
     scores: dict[str, float] = field(default_factory=dict)
     recent: dict[str, float] = field(default_factory=dict)
     overall: dict[str, float] = field(default_factory=dict)
+    label_counts: dict[str, LabelCount] = field(default_factory=dict)
+    honest_losses: list[StepLoss] | None = None
+    """With late labels, the loss by minibatch of the predictions that were made when the events arrived."""
+
+    @property
+    def progressive_losses(self) -> list[StepLoss]:
+        """Those that could have been had in serving."""
+        return self.step_losses if self.honest_losses is None else self.honest_losses
 
 
 class Train(Command[TrainingReport | None], deadline=Timeout.STALL):
@@ -215,3 +242,27 @@ class Train(Command[TrainingReport | None], deadline=Timeout.STALL):
     final: bool
     model: str = BASE
     is_challenger: bool = False
+    adds_to_scores: bool = True
+    """Not for rows whose labels came late, which `Assess` scores."""
+
+
+class ReadPredictions(Download, deadline=Timeout.STALL):
+    """Asks for an output's predictions of this node's rows in the last `Train`, as float32."""
+
+    output: str
+    model: str = BASE
+
+
+class Predicted(NamedTuple):
+    """Some of an output's predictions, with their labels and their rows' weights."""
+
+    labels: np.ndarray
+    predictions: np.ndarray
+    weights: np.ndarray
+
+
+class Assess(Command[TrainingReport], deadline=Timeout.STALL):
+    """Has the chief add earlier predictions to the scores, by output. No training may be under way."""
+
+    predicted: Mapping[str, Predicted]
+    model: str = BASE

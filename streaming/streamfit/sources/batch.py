@@ -49,6 +49,10 @@ class Batch:
         """
         raise NotImplementedError
 
+    def message_column(self, name: str) -> str | None:
+        """The column to ask for to get a message's own `key` or `timestamp`. None if there is no such thing."""
+        return None
+
     def admit_new_columns(self) -> None:
         """Gives a transform the columns that have appeared since its own were settled, even before it reads them."""
 

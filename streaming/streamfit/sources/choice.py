@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from streamfit.config.job import Job
+from streamfit.config.labels import LabelSources
 from streamfit.config.sources import DirectorySource, KafkaSource, Source, with_transform
 from streamfit.protocol.errors import ConfigError
-from streamfit.sources.contract import StreamSource
+from streamfit.sources.contract import ADOPT, StreamSource
 from streamfit.sources.dataframe import DataFrameSource
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.dstream import DStreamSource
@@ -17,8 +19,11 @@ from streamfit.sources.files.backfill import Backfill
 from streamfit.sources.files.directory import open_directory
 from streamfit.sources.files.selection import Selection
 from streamfit.sources.files.source import FileSource
+from streamfit.sources.joined import JoinedSource
 from streamfit.sources.query import query_log
+from streamfit.sources.replayable import ReplayableSource
 from streamfit.sources.upstream import find_upstream
+from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
 from streamfit_connectors.records.formats import make_format
 
@@ -41,14 +46,28 @@ class Attachment:
     until_idle: bool
     deterministic: bool
     backfill: DirectorySource | None = None
+    labels: LabelSources = ()
 
     @classmethod
     def loaded(
-        cls, stream: Any, source: Source, backfill: Any, folder: Path, until_idle: bool, deterministic: bool
+        cls,
+        stream: Any,
+        source: Source,
+        backfill: Any,
+        labels: LabelSources,
+        folder: Path,
+        until_idle: bool,
+        deterministic: bool,
     ) -> Attachment:
         """With any `transform` that is given by its name imported, from `folder`."""
         history = with_transform(backfill, folder, "backfill") if backfill else None
-        return cls(stream, with_transform(source, folder), until_idle, deterministic, history)
+        labels = tuple(replace(each, source=with_transform(each.source, folder, each.section)) for each in labels)
+        return cls(stream, with_transform(source, folder), until_idle, deterministic, history, labels)
+
+    @classmethod
+    def of_job(cls, job: Job, until_idle: bool = True) -> Attachment:
+        is_deterministic = job.settings.model.deterministic
+        return cls.loaded(None, job.source, job.backfill, job.labels, job.file.parent, until_idle, is_deterministic)
 
     @property
     def decoding(self) -> Decoding:
@@ -59,7 +78,28 @@ class Attachment:
         return Decoding(make_format(source), source.transform, source.typed_columns, self.deterministic)
 
 
-def choose_source(spark: SparkSession, attached: Attachment, store: Store, generation: int) -> StreamSource:
+def choose_source(spark: SparkSession, attached: Attachment, store: Store, head: Manifest) -> StreamSource:
+    generation = head.position.generation
+    if head.join and not attached.labels:
+        raise ConfigError(f"The job has joined late labels, and [labels] has gone. Put it back, or else {ADOPT}")
+    if attached.labels and attached.stream is not None:
+        raise ConfigError("labels: the events must be a `source` of files or Kafka, and not a DataFrame or a DStream.")
+    events = _source(spark, attached, store, generation)
+    if not attached.labels:
+        return events
+    assert isinstance(events, ReplayableSource)
+    events.is_joined, labels = True, []
+    for each in attached.labels:
+        source = _source(spark, replace(attached, source=each.source, backfill=None), store, generation, each.section)
+        assert isinstance(source, ReplayableSource)
+        source.is_joined, source.label_name = True, each.name
+        labels.append((each, source))
+    return JoinedSource(events, labels, None if attached.until_idle else attached.source.trigger)
+
+
+def _source(
+    spark: SparkSession, attached: Attachment, store: Store, generation: int, section: str = "source"
+) -> StreamSource:
     stream, source, decoding = attached.stream, attached.source, attached.decoding
     trigger = None if attached.until_idle else source.trigger
     backfill = _backfill(spark, attached, store)
@@ -74,7 +114,7 @@ def choose_source(spark: SparkSession, attached: Attachment, store: Store, gener
     if stream is not None and not hasattr(stream, "foreachRDD"):
         batch = " Use spark.readStream rather than spark.read." if hasattr(stream, "isStreaming") else ""
         raise ConfigError(f"attach takes a streaming DataFrame or a DStream, not this {type(stream).__name__}.{batch}")
-    folder = open_directory(spark, source.path, store.root) if isinstance(source, DirectorySource) else None
+    folder = open_directory(spark, source.path, store.root, section) if isinstance(source, DirectorySource) else None
     if stream is None and folder and isinstance(source, DirectorySource) and source.kind == "files":
         return FileSource(spark, decoding, store, generation, trigger, folder, source, backfill)
     if stream is not None or folder:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 
 from streamfit.observability.lag import LagProbe
 from streamfit.sources.batch import Batch, PendingBatch
@@ -24,6 +25,8 @@ class StreamSource:
     name: str | None = None
     """The directory or the topics, if they are known."""
     lag_probe: LagProbe | None = None
+    label_probes: Mapping[str, LagProbe] = MappingProxyType({})
+    """One for each source of late labels, by its name."""
     ranges: RangeLog | None = None
     """None for a stream whose batches cannot be read again, and so must be committed in Spark's callback."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("streamfit")
 
+Piece = dict[str, Any]
+"""The fields of a `Position` that name some input."""
+
 _MANAGER_KEY = "spark.sql.streaming.checkpointFileManagerClass"
 _MANAGERS = [
     f"org.apache.spark.sql.execution.streaming.{package}FileSystemBasedCheckpointFileManager"
@@ -50,6 +53,12 @@ class ReplayableSource(StreamSource):
         backfill: Backfill | None,
     ) -> None:
         self.backfill = backfill
+        self.label_name: str | None = None
+        """Set for a source of late labels. It shares the events' range log, in which it has that name."""
+        self.is_joined = False
+        """Whether a `JoinedSource` takes its input, through `look` in place of Spark's stream."""
+        self.is_selective = decoding.transform is not None
+        """Whether it may pass over some of what its place holds."""
         self._store = store
         self.ranges = RangeLog(store, generation)
         self._root = store.root
@@ -64,6 +73,33 @@ class ReplayableSource(StreamSource):
     def plan(self, position: Position, head: Manifest) -> Batch:
         """Returns the splits of a logged range. `head` describes the model just before it."""
         raise NotImplementedError
+
+    def read_log(self, head: Manifest, token: FencingToken, whole: bool = False) -> list[Position]:
+        """Opens the range log, and returns the ranges that this source needs, or with `whole` all that it has."""
+        raise NotImplementedError
+
+    def follow(self, head: Manifest, ranges: Sequence[Position], token: FencingToken) -> list[Position]:
+        """Goes on from the newest of the logged ranges, and returns those that `head` lacks."""
+        later = [each for each in ranges if each.next_batch > head.position.next_batch]
+        self._last = later[-1] if later else head.position
+        if self.backfill:
+            self.backfill.resume(head, self._last, ranges)
+        return later
+
+    def look(self) -> list[Piece]:
+        """Asks the source for all its new input, and cuts that into batches. It changes nothing until `took`."""
+        raise NotImplementedError
+
+    def rest(self) -> Piece:
+        """Stays where the newest range has ended."""
+        raise NotImplementedError
+
+    def took(self, position: Position) -> None:
+        """Learns of a new range."""
+        self._last = position
+
+    def require_reachable(self) -> None:
+        """Raises a transient error where planning would take an outage for input that has gone."""
 
     def _open_stream(self) -> tuple[DataFrame, QueryLog]:
         """Returns a stream that goes on from the newest range, and the place for its checkpoint."""
@@ -80,6 +116,9 @@ class ReplayableSource(StreamSource):
     def _pinned_start(self) -> Any:
         """Returns the offsets at which the stream is to begin, if they would be others after a backfill."""
         return None
+
+    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
+        return list(map(self._pending, self.follow(head, self.read_log(head, token), token)))
 
     def validate(self, head: Manifest) -> None:
         position = head.position
@@ -130,13 +169,18 @@ class ReplayableSource(StreamSource):
     def poll(self) -> bool:
         if self._query:
             return self._poll_stream(self._query)
+        for position in self.history():
+            self._submit_range(position)
+        self.start(self._submit)
+        return False
+
+    def history(self) -> Iterator[Position]:
+        """Yields the backfill's ranges that are left. Each must be taken before the next."""
         while self.backfill and self.backfill.has_more:
             start = self._last.end or self._pinned_start()
             files, progress = self.backfill.take(self._last.next_batch)
-            position = self._next_range(files=files, backfill=progress, start=start, end=start)
-            self._submit_range(position.model_copy(update={"source": self.backfill.name}))
-        self.start(self._submit)
-        return False
+            position = self.next_range(files=files, backfill=progress, start=start, end=start)
+            yield position.model_copy(update={"source": self.backfill.name})
 
     def _poll_stream(self, query: Query) -> bool:
         return query.has_ended()
@@ -162,28 +206,20 @@ class ReplayableSource(StreamSource):
             sources.clear()  # what a run without the backfill has logged would come before it
         return self.ranges.open(token, head.position, sources, since)
 
-    def _backlog(self, head: Manifest, ranges: Sequence[Position]) -> list[PendingBatch]:
-        """Goes on from the newest of the logged ranges, and returns those that `head` lacks."""
-        later = [each for each in ranges if each.next_batch > head.position.next_batch]
-        self._last = later[-1] if later else head.position
-        if self.backfill:
-            self.backfill.resume(head, self._last, ranges)
-        return list(map(self._pending, later))
-
-    def _next_range(self, **fields: Any) -> Position:
+    def next_range(self, **fields: Any) -> Position:
         last = self._last
         return Position(
             generation=last.generation, stream_id=RANGE_LOG, source=self.name, batch=last.next_batch, **fields
         )
 
     def _submit_range(self, position: Position) -> None:
-        self._last = position
+        self.took(position)
         self._submit(self._pending(position))
 
     def _pending(self, position: Position) -> PendingBatch:
-        return PendingBatch(partial(self._plan_logged, position), position)
+        return PendingBatch(partial(self.plan_logged, position), position)
 
-    def _plan_logged(self, position: Position, head: Manifest) -> Batch:
+    def plan_logged(self, position: Position, head: Manifest) -> Batch:
         wanted = without_excluded(position, head.exclusions)
         plan = self.backfill.plan if position.backfill and self.backfill else self.plan
         is_empty = is_wholly_excluded(position, head.exclusions)

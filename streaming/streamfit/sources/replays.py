@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from streamfit.config.labels import LabelSources
 from streamfit.config.settings import CheckpointSettings
 from streamfit.config.sources import DirectorySource, KafkaSource, Source
 from streamfit.protocol.errors import ConfigError, InputError
@@ -38,6 +39,8 @@ class Rollback:
     exclude: Sequence[str] = ()
     forget_exclusions: bool = False
     """Whether what earlier replays left out is trained after all."""
+    labels: LabelSources = ()
+    """The job's. A replay asks them what they still have."""
 
 
 def replay(
@@ -81,6 +84,7 @@ def _planned(
             uri, info = f"{position.source}/{file.name}", look_up(folders[str(position.source)], file.name)
             gone += [] if info else [uri]
             changed += [uri] if info and info != (file.size, file.modified_ms) else []
+    gone += _gone_labels(ranges, request.labels, open_folder)
     if gone:
         hint = f" (see {source.archive})" if isinstance(source, DirectorySource) and source.archive else ""
         raise InputError(
@@ -124,6 +128,23 @@ def _require_match(exclusion: Exclusion, ranges: Sequence[Position], sequence: i
         raise ConfigError(
             f"{exclusion.text!r} matches none of the input since commit {sequence}{example}. Nothing was changed."
         )
+
+
+def _gone_labels(
+    ranges: Sequence[Position], sources: LabelSources, open_folder: Callable[[str], Folder]
+) -> Iterator[str]:
+    """Labels are never left out, as their events would then pass for ones that got none."""
+    for name in dict.fromkeys(name for each in ranges for name in each.labels):
+        own = [side for each in ranges if (side := each.of_labels(name)).has_input]
+        yield from _gone_offsets(own, (), next((each.source for each in sources if each.name == name), None))
+        folders = {uri: open_folder(uri) for uri in {str(each.source) for each in own if each.files}}
+        for position in own:
+            lost = (
+                each
+                for each in position.files
+                if each.size is not None and not look_up(folders[str(position.source)], each.name)
+            )
+            yield from (f"{position.source}/{each.name}" for each in lost)
 
 
 def _gone_offsets(ranges: Sequence[Position], exclusions: Sequence[Exclusion], source: Source | None) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from streamfit.config.settings import CheckpointSettings
@@ -14,6 +14,7 @@ from streamfit.store import retention
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store, commit_name
+from streamfit.store.waiting import WAITING
 from streamfit_connectors.filesystems.contract import Folder
 
 log = logging.getLogger("streamfit")
@@ -49,7 +50,8 @@ class Cleaner:
                 if sequence < head.sequence and sequence not in named:
                     log.warning("Commit %d cannot be read, and is deleted. Later ones do not need it.", sequence)
                     self._root.delete(commit_name(sequence))
-            self._delete_unused(written_up_to(self._token, self._root, "parts"))
+            for folder in ("parts", WAITING):
+                self._delete_unused(written_up_to(self._token, self._root, folder))
             self._rejects.clear()
             for file, sequence in written_up_to(self._token, self._root, "rejects").items():
                 if sequence > head.sequence or named.get(sequence, file) != file:
@@ -89,6 +91,8 @@ class Cleaner:
             self._swept = False
 
 
-def _files(manifests: Iterable[Manifest]) -> set[str]:
+def _files(manifests: Sequence[Manifest]) -> set[str]:
     accounts = (account for manifest in manifests for account in manifest.accounts.values())
-    return {part.file for account in accounts for part in account.parts.values()}
+    return {part.file for account in accounts for part in account.parts.values()}.union(
+        *(each.waiting_files for each in manifests)
+    )

@@ -18,6 +18,7 @@ from streamfit.protocol.training import BASE
 from streamfit.store.changes import CHANGES_KEPT, Change, Exclusion, Replay, RolledBack
 from streamfit.store.deltas import chain
 from streamfit.store.layout import Entry
+from streamfit.store.waiting import JoinState
 from streamfit.store.watches import (
     BaselineWatch,
     Comparison,
@@ -33,6 +34,8 @@ FORMAT_VERSION = 3
 """The version of every new commit, and the newest that can be read."""
 CAUSE = "cause:"
 """Starts the key of a reject cause in `Manifest.counters`."""
+LABELS = "labels:"
+"""The same for a source of labels, whose name and count follow. Its position is stored under this and its name."""
 
 SOURCE, CHAMPION = "source", "champion"
 """The keys under which a job's position and its champion are stored. A challenger is stored under its name."""
@@ -53,10 +56,12 @@ class Rows(Record):
     trained: int = 0
     rejected: int = 0
     skipped: int = 0
+    waiting: int = 0
+    """For their labels. In one batch's share it is the change, which may be below zero."""
 
     @property
     def read(self) -> int:
-        return self.trained + self.rejected + self.skipped
+        return self.trained + self.rejected + self.skipped + self.waiting
 
     def __add__(self, other: Rows) -> Rows:
         return Rows(**{outcome: count + getattr(other, outcome) for outcome, count in self})
@@ -82,6 +87,8 @@ class ModelAccount(Record):
     name: str = BASE
     definition: str = ""
     """As `ModelSpec.definition`."""
+    lineage: str = ""
+    """Names its predictions among those that wait for labels. Unlike `name`, no other model ever has it."""
     steps: int = 0
     recent_skips: tuple[float, float] = (0, 0)
     """Steps dropped and steps tried, both fading with each new step."""
@@ -157,7 +164,10 @@ class Manifest(ModelAccount):
     """None where an earlier release wrote the commit."""
     lost_offsets: int = 0
     held_batches: int = 0
+    one_class_batches: int = 0
     drift: Drift = Drift()
+    join: JoinState | None = None
+    """None unless the job has late labels."""
     challengers: dict[str, Challenger] = {}
 
     changes: tuple[Change, ...] = ()
@@ -189,6 +199,10 @@ class Manifest(ModelAccount):
         if (left := self.position.backfill) and left.files_left:
             return "backfill", left.bytes_done / max(left.bytes_done + left.bytes_left, 1)
         return None
+
+    @property
+    def waiting_files(self) -> set[str]:
+        return {each.file for each in self.join.files()} if self.join else set()
 
     def with_account(self, name: str, **update: Any) -> Manifest:
         if name == self.name:
@@ -240,9 +254,15 @@ class Manifest(ModelAccount):
         return self.model_copy(update={"rolled_back": RolledBack(rows=rows, steps=steps, others=others)})
 
     def _totals(self) -> Counter[str]:
-        totals = {key: getattr(self, key) for key in ("steps", "batches", "lost_offsets", "held_batches")}
+        totals = {
+            key: getattr(self, key) for key in ("steps", "batches", "lost_offsets", "held_batches", "one_class_batches")
+        }
+        for name, state in self.join.labels.items() if self.join else ():
+            totals |= {f"{LABELS}{name}:{key}": count for key, count in state.counts.items()}
         causes = {CAUSE + cause: count for cause, count in self.causes.items()}
-        return Counter(dict(self.rows) | totals | causes | {"drift_alarms": self.drift.alarms})
+        return Counter(
+            self.rows.model_dump(exclude={"waiting"}) | totals | causes | {"drift_alarms": self.drift.alarms}
+        )
 
     def to_bytes(self) -> bytes:
         """The stored form, which keys the position by its source and each model's state by its role or name."""
@@ -251,7 +271,8 @@ class Manifest(ModelAccount):
         models = {CHAMPION: champion, **record.pop("challengers")}
         for state in models.values():
             state |= state.pop("model") or {}
-        record |= {"positions": {SOURCE: record.pop("position")}, "models": models}
+        labels = {LABELS + name: each for name, each in record["position"].pop("labels").items()}
+        record |= {"positions": {SOURCE: record.pop("position"), **labels}, "models": models}
         return json.dumps(record, separators=(",", ":")).encode() + b"\n"
 
     @classmethod
@@ -277,11 +298,14 @@ class Manifest(ModelAccount):
             "steps": self.steps,
             "rows": {"read": self.rows.read, **self.rows.model_dump()},
             "reject_causes": self.causes,
+            "labels": {name: each.status() for name, each in self.join.labels.items()} if self.join else {},
+            "scored": self.join and self.join.scored,
             "scores": self.scores,
             "recent_scores": self.recent_scores,
             "overall_scores": self.overall_scores,
             "id_tables": self.id_tables,
             "held_batches": self.held_batches,
+            "one_class_batches": self.one_class_batches,
             "drift_alarms": self.drift.alarms,
             "weights_sha256": self.weights_sha256,
             "champion": self.name,
@@ -299,12 +323,15 @@ class Manifest(ModelAccount):
 
 def _flattened(record: dict[str, Any], place: str) -> dict[str, Any]:
     positions = record["positions"]
-    if others := sorted({*positions} - {SOURCE}):  # the next commit would drop them
+    labels = {name.removeprefix(LABELS): each for name, each in positions.items() if name.startswith(LABELS)}
+    if others := sorted(
+        name for name in positions if name != SOURCE and not name.startswith(LABELS)
+    ):  # the next commit would drop them
         raise ConfigError(f"{place} has more sources than this streamfit can read: {others}. Upgrade streamfit.")
     models = {
         name: {**state, "model": state if "fields" in state else None} for name, state in record["models"].items()
     }
-    return {**record, **models.pop(CHAMPION), "position": positions[SOURCE], "challengers": models}
+    return {**record, **models.pop(CHAMPION), "position": positions[SOURCE] | {"labels": labels}, "challengers": models}
 
 
 def _reason(error: Exception) -> str:

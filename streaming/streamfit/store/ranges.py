@@ -11,7 +11,7 @@ import logging
 import re
 import threading
 import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from streamfit.store.reader import Store
 
 log = logging.getLogger("streamfit")
 PACKED_BATCHES = 256
+FilesBefore = Callable[[int], Sequence[InputFile]]
 _NAME = re.compile(r"([0-9]{12})-([0-9]{12})\.jsonl")
 
 
@@ -58,6 +59,13 @@ class RangeLog:
                 ranges += self._parse(segment, self._root.read(self._name(segment)))
         return [each for each in ranges if each.next_batch > since]
 
+    def oldest(self, before: int) -> int:
+        """The first batch from which the log is whole up to that one."""
+        for segment in sorted(self._segments(), reverse=True):
+            if segment.first < before <= segment.last + 1:
+                before = segment.first
+        return before
+
     def first_replayable(self) -> int:
         """The oldest batch that has a line of its own, as have all after it."""
         if not (segments := self._segments()):
@@ -80,7 +88,9 @@ class RangeLog:
             self._root.delete(self._name(segment))
         loose = takewhile(lambda each: each[0].first == each[0].last, zip(chain[::-1], contents[::-1], strict=True))
         self._loose = list(loose)[::-1]
-        if since and not head.backfill:  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
+        if (
+            since and not head.lists_files
+        ):  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
             with suppress(OSError):
                 self._expire(head.generation)
         return [each for each in ranges if each.next_batch > since]
@@ -102,26 +112,34 @@ class RangeLog:
             with self._lock:
                 if done[:1] == self._loose[:1]:  # or a summary has just taken some
                     self._replace(Segment(done[0][0].first, done[-1][0].last), b"".join(data for _, data in done))
-            # Offsets say how far a stream has been read, but a directory needs every name.
-            if durable.end is not None and not durable.backfill:
+            if not durable.lists_files:
                 self._expire(durable.generation)
         except OSError as error:
             log.warning("The range log could not be tidied, and will be tried again: %s", error)
 
-    def summarise(self, until: int, files_before: Callable[[int], Sequence[InputFile]]) -> int:
+    def summarise(
+        self, until: int, files_before: FilesBefore, labels_before: Mapping[str, FilesBefore] | None = None
+    ) -> int:
         """Replaces the whole segments before batch `until` with one line, and returns the first batch that is left.
 
         `files_before` gives the files that must still be known, of the batches before the one that it is given.
+        `labels_before` does so for each directory of labels.
         """
         with self._lock:
-            covered = list(takewhile(lambda each: each.last < until, self._chain(0)))
+            covered = list(takewhile(lambda each: each.last < until, self._chain(self.oldest(until))))
             if len(covered) < 2:  # the summary would have that one's name
                 return 0
             last = self._parse(covered[-1], self._root.read(self._name(covered[-1])))[-1]
             if last.backfill:  # its names count from another directory
                 return 0
-            summary = last.model_copy(update={"files": tuple(files_before(last.next_batch))})
-            self._replace(Segment(0, covered[-1].last), _line(summary))
+            if not last.labels.keys() >= (labels_before or {}).keys():  # it is from before the job had that source
+                return 0
+            labels = last.labels | {
+                name: last.labels[name].model_copy(update={"files": tuple(each(last.next_batch))})
+                for name, each in (labels_before or {}).items()
+            }
+            summary = last.model_copy(update={"files": tuple(files_before(last.next_batch)), "labels": labels})
+            self._replace(Segment(covered[0].first, covered[-1].last), _line(summary))
         for name in self._root.names(f"{self._folder}/spared"):
             if int(name.partition("-")[0]) < last.next_batch:
                 self._root.delete(f"{self._folder}/spared/{name}")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 
 from streamfit.protocol.errors import ConfigError
 from streamfit.store.manifest import NOTHING, DamagedCommit, Manifest, Part
+from streamfit.store.waiting import WaitingPart
 from streamfit_connectors.filesystems.contract import Folder
 
 _COMMIT = re.compile(r"([0-9]{12})\.json")
@@ -68,10 +70,13 @@ class Store:
         None may be used before its end, where a wrong hash raises DamagedCommit.
         """
         parts = manifest.accounts[model or manifest.name].parts
-        return {name: self._pieces(manifest, part) for name, part in parts.items()}
+        return {name: self.pieces(manifest, part) for name, part in parts.items()}
 
     def verify(self, manifest: Manifest) -> None:
-        """Raises DamagedCommit unless every part matches its hash."""
+        """Raises DamagedCommit unless every part matches its hash. Waiting events are many, so their sizes must do."""
+        for part in manifest.join.files() if manifest.join else ():
+            if not (info := self.root.info(part.file)) or info.size != part.size:
+                deque(self.pieces(manifest, part), maxlen=0)  # it says what is wrong
         for pieces in (each for model in manifest.accounts for each in self.parts(manifest, model).values()):
             for _ in pieces:
                 pass
@@ -89,7 +94,7 @@ class Store:
         read(head)
         return head
 
-    def _pieces(self, manifest: Manifest, part: Part) -> Iterator[bytes]:
+    def pieces(self, manifest: Manifest, part: Part | WaitingPart) -> Iterator[bytes]:
         place = f"{self.root.uri}/{part.file}, a part of commit {manifest.sequence},"
         digest, size = hashlib.sha256(), 0
         try:

@@ -85,7 +85,7 @@ def _models_of(target: Manifest, head: Manifest) -> dict[str, Any]:
 
 
 def adopt(store: Store, settings: CheckpointSettings) -> Manifest:
-    """Keeps the model and forgets the stream. The next run has a new Spark checkpoint."""
+    """Keeps the model and forgets the stream, with any events that wait. The next run has a new Spark checkpoint."""
     if not store.head().sequence:
         raise ConfigError(f"There is no commit under {store.root.uri}, so there is no model to keep.")
     with writing(store, settings) as writer:
@@ -94,7 +94,9 @@ def adopt(store: Store, settings: CheckpointSettings) -> Manifest:
         update |= {"batch_count": 0, "replay": None, "exclusions": ()}
         # After the commit, a new run may already have added its own.
         old_streams = [f"{folder}/{name}" for folder in ("spark", "ranges") for name in store.root.names(folder)]
-        manifest = writer.commit(writer.head.model_copy(update=update))
+        head = writer.head
+        head = head.model_copy(update={"rows": head.rows + Rows(skipped=head.rows.waiting, waiting=-head.rows.waiting)})
+        manifest = writer.commit(head.model_copy(update=update | {"join": None}).counting_as(head))
         for name in old_streams:
             store.root.delete(name)
         return manifest

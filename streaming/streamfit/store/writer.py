@@ -6,7 +6,7 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Protocol
@@ -38,7 +38,7 @@ class Snapshot(Protocol):
 
 
 class Writer:
-    """Makes commits. Every file but a commit has its writer's epoch in its name, and no name is used twice."""
+    """Makes commits. Every file but a commit has its writer's epoch in its name, and no name has two contents."""
 
     def __init__(self, store: Store, settings: CheckpointSettings) -> None:
         self.store = store
@@ -47,6 +47,8 @@ class Writer:
         with CHECKPOINT.writing(store.root.uri):
             self.token = FencingToken(store.root)
         self.epoch = self.token.number
+        self.read_waiting: Callable[[str], Iterable[bytes]] | None = None
+        """Gives the content of a file of waiting events that is new to a commit."""
         self.reload()
         self.token.delete_older()
 
@@ -87,6 +89,8 @@ class Writer:
             earlier = {} if "model" in parts else manifest.accounts[name].parts
             written = self._write_parts(stem if name == BASE else f"{stem}-{name}", parts)
             manifest = manifest.with_account(name, parts=earlier | written)
+        for file in sorted(manifest.waiting_files - self.head.waiting_files) if self.read_waiting else ():
+            self._write_waiting(file)
         update = {
             "sequence": sequence,
             "parent": self.head.sequence or None,
@@ -129,6 +133,14 @@ class Writer:
     def _create(self, name: str, data: bytes | Iterable[bytes]) -> None:
         with CHECKPOINT.writing(self._root.uri):
             self._root.create(name, data)
+
+    def _write_waiting(self, file: str) -> None:
+        assert self.read_waiting is not None
+        try:
+            self._create(file, self.read_waiting(file))
+        except FileExistsError:  # from an earlier try, and perhaps cut short
+            self._root.delete(file)
+            self._create(file, self.read_waiting(file))
 
     def _write_parts(self, stem: str, parts: Parts) -> dict[str, Part]:
         return {name: self._write_part(f"parts/{stem}-{name}.safetensors", content) for name, content in parts.items()}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow as tf
 
-from streamfit.learning import keras_compat
+from streamfit.learning import keras_compat, late_labels
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
 from streamfit.learning.learner import Learner
@@ -21,7 +21,7 @@ from streamfit.learning.objective import objective_name
 from streamfit.learning.warm_start import warm_start
 from streamfit.protocol.features import Features
 from streamfit.protocol.migration import MigrationPlan
-from streamfit.protocol.schema import Fields, LabelLayout, from_fields
+from streamfit.protocol.schema import Fields, LabelLayout, LateLabels, from_fields
 from streamfit.worker.trainee import BoundModel, Trainee
 from streamfit.worker.training import Training
 
@@ -65,14 +65,18 @@ class KerasTrainee(Trainee):
         self._model = None if takes_features(self._builder, job.settings) else self._new_model(None)
         return self._model is None
 
-    def bind(self, fields: Fields, features: Features | None) -> tuple[Learner, BoundModel]:
+    def bind(self, fields: Fields, features: Features | None, late: LateLabels | None) -> tuple[Learner, BoundModel]:
         settings, sync_every = self.job.settings.model, self.job.settings.cluster.sync_every
         build = partial(self._new_model, features)
         model = self._model if features is None else build()
         self._model, signature = bind(model, build, from_fields(fields), settings, features)
+        signature = late_labels.with_late_labels(signature, late) if late else signature
         learner = Learner(self._model, signature, fields, settings, self._group, sync_every, features)
+        if late:
+            late_labels.require_fit(self._model, signature, learner.outputs)
         self._signature, objective = signature, objective_name(self._model, settings.batch_size)
-        return learner, BoundModel(replace(signature, layout=LabelLayout()), learner.record, objective)
+        sent = replace(signature, layout=LabelLayout())
+        return learner, BoundModel(sent, learner.record, objective, learner.widths, learner.metric_names)
 
     def warm_start(self, keras_file: Path) -> MigrationPlan | None:
         return warm_start(self._model, self._signature, keras_file, self.learner.migrate)

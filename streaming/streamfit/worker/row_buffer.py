@@ -14,11 +14,12 @@ from typing import IO, TypeAlias
 
 import pyarrow as pa
 
-from streamfit.cluster.transport import Handlers
+from streamfit.cluster.transport import MESSAGE_BYTES, Handlers
 from streamfit.protocol.disks import SPILL
 from streamfit.protocol.errors import SourceError, StorageError
 from streamfit.protocol.splits import Key, SplitReport
 from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReadRows, ReportSplits
+from streamfit_connectors.records.arrays import arrow_type
 
 Piece: TypeAlias = pa.RecordBatch | tuple[int, int]
 """Rows, or their offset and length in the spill file."""
@@ -108,17 +109,23 @@ class RowBuffer:
             yield piece
 
     def read_rows(self, request: ReadRows) -> list[memoryview]:
-        batches, rows, size = [], 0, 0
+        schema = pa.schema([(each.name, arrow_type(each)) for each in request.columns])
+        batches, skipped, rows, size = [], request.skipped, 0, 0
         for batch in (each for split in request.splits for each in self.rows(split.key, split.task_attempt)):
             if rows >= request.most_rows or size >= request.most_bytes:
                 break
-            batches.append(batch.slice(0, request.most_rows - rows))
-            rows, size = rows + len(batch), size + batch.nbytes
+            if skipped < len(batch):
+                part = batch.slice(skipped, request.most_rows - rows)
+                arrays = [values.cast(each.type) for values, each in zip(part.columns, schema, strict=True)]
+                batches.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
+                rows, size = rows + len(part), size + batches[-1].nbytes
+            skipped = max(skipped - len(batch), 0)
         if not batches:
             return []
         with pa.ipc.new_stream(stream := pa.BufferOutputStream(), batches[0].schema) as writer:
             writer.write_table(pa.Table.from_batches(batches))
-        return [memoryview(stream.getvalue())]
+        data = memoryview(stream.getvalue())
+        return [data[start : start + MESSAGE_BYTES] for start in range(0, len(data), MESSAGE_BYTES)]
 
     def sample(self) -> list[pa.RecordBatch]:
         """Some of the rows, if there are any."""

@@ -8,14 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from streamfit.cluster.transport import Handlers
+from streamfit.cluster.transport import MESSAGE_BYTES, Handlers
 from streamfit.protocol.disks import EXECUTOR_SCRATCH
 from streamfit.protocol.errors import ClusterError
 from streamfit.protocol.messages import Pieces
 from streamfit.protocol.training import DeleteFiles, ReadSnapshot, ReleaseSnapshot, WriteFile
 from streamfit.store.tensor_files import StoredTensors, TensorFile
-
-_MESSAGE_BYTES = 1 << 20  # gRPC takes fresh memory for each larger message, and then needs three times the CPU.
 
 
 class Snapshots:
@@ -41,7 +39,7 @@ class Snapshots:
             raise ClusterError("The chief no longer holds the state that was to be committed.")
         file = files[request.part]
         end = min(request.start + request.size, file.size)
-        return (file.read(at, min(_MESSAGE_BYTES, end - at)) for at in range(request.start, end, _MESSAGE_BYTES))
+        return (file.read(at, min(MESSAGE_BYTES, end - at)) for at in range(request.start, end, MESSAGE_BYTES))
 
     def _release(self, request: ReleaseSnapshot) -> None:
         self._held.pop(request.snapshot_id, None)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -21,8 +21,8 @@ from streamfit.protocol.features import Features
 from streamfit.protocol.messages import Command, Timeout
 from streamfit.protocol.migration import MigrationPlan
 from streamfit.protocol.schedule import Schedule
-from streamfit.protocol.schema import Fields, Signature
-from streamfit.protocol.training import BASE, LoopChoice, TrainingReport
+from streamfit.protocol.schema import Fields, LateLabels, Signature
+from streamfit.protocol.training import BASE, LoopChoice, Predicted, SplitAssignment, TrainingReport
 from streamfit.store.manifest import ModelRecord
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit.worker.rows import RowQueue, steps_per_run
@@ -53,6 +53,9 @@ class BoundModel:
     record: ModelRecord
     objective: str = ""
     """Names its losses. Only models that have the same can be compared."""
+    widths: dict[str, int] = field(default_factory=dict)
+    """For each output that has a loss, the values in one row's prediction."""
+    metric_names: tuple[str, ...] = ()
 
 
 class Bind(Command[BoundModel], deadline=Timeout.START):
@@ -61,6 +64,7 @@ class Bind(Command[BoundModel], deadline=Timeout.START):
     fields: Fields
     features: Features | None = None
     model: str = BASE
+    late: LateLabels | None = None
 
 
 class Load(Command[None], deadline=Timeout.STALL):
@@ -100,7 +104,12 @@ class Learner(Protocol):
 
     def run(self, columns: Rows, step_plan: np.ndarray, first_step: int, /) -> None: ...
 
-    def finish(self) -> TrainingReport: ...
+    def finish(self, adds_to_scores: bool, /) -> TrainingReport: ...
+
+    @property
+    def predict(self) -> Callable[[Rows], dict[str, np.ndarray]]: ...
+
+    def assess(self, predicted: Mapping[str, Predicted], /) -> TrainingReport: ...
 
     def choose_loop(self, sample: Rows, timed: bool | None, /) -> LoopChoice: ...
 
@@ -121,6 +130,10 @@ class Trainee(ABC):
         self._snapshots = Snapshots()
         self._files = ReceivedFiles(runner.folder, name)
         self.handlers: Handlers = self._snapshots.handlers() | self._files.handlers()
+        self._predictions: list[dict[str, np.ndarray]] = []
+        self.handlers[messages.ReadPredictions] = lambda request: [
+            each[request.output].tobytes() for each in self._predictions
+        ]
         self.commands: Handlers = {
             messages.FindFreePort: lambda _: self.ring.listen(),
             Start: self._start,
@@ -133,6 +146,7 @@ class Trainee(ABC):
             messages.BeginScoring: self._begin_scoring,
             messages.ChooseLoop: self._choose_loop,
             messages.Train: self._train,
+            messages.Assess: lambda command: self.learner.assess(command.predicted),
             messages.Retire: lambda _: self.retire(),
         }
 
@@ -141,7 +155,7 @@ class Trainee(ABC):
         """Builds the model of `self.job`, once the node has joined `self.ring`. Returns the reply to `Start`."""
 
     @abstractmethod
-    def bind(self, fields: Fields, features: Features | None) -> tuple[Learner, BoundModel]:
+    def bind(self, fields: Fields, features: Features | None, late: LateLabels | None) -> tuple[Learner, BoundModel]:
         """Fits the model to the source's columns, and creates all its variables."""
 
     @abstractmethod
@@ -174,7 +188,7 @@ class Trainee(ABC):
 
     def _bind(self, command: Bind) -> BoundModel:
         self._learner = None
-        self._learner, bound = self.bind(command.fields, command.features)
+        self._learner, bound = self.bind(command.fields, command.features, command.late)
         self._columns = bound.signature.columns
         return bound
 
@@ -210,17 +224,34 @@ class Trainee(ABC):
             raise
 
     def _run_steps(self, command: messages.Train) -> TrainingReport | None:
+        self._predictions, has_new_rows = [], False
         for split in command.splits:
-            self._schedule.add(split.rows, split.rotation)
-            self._rows.add(self._buffer.rows(split.key, split.task_attempt))
-        most = steps_per_run(self._columns, len(self.job.addresses), self.job.settings.model.batch_size)
-        while len(step_plan := self._schedule.take(most, command.final)):
-            first = self._schedule.steps_done - len(step_plan)
-            self.learner.run(self._rows.take(int(step_plan[:, 1].sum())), step_plan, first)
+            if split.is_predicted:
+                if has_new_rows:
+                    self._make_steps(final=False)
+                self._predict(split)
+            else:
+                self._schedule.add(split.rows, split.rotation)
+                self._rows.add(self._buffer.rows(split.key, split.task_attempt))
+            has_new_rows = not split.is_predicted
+        if has_new_rows or command.final:
+            self._make_steps(command.final)
         if not command.final:
             return None
-        report = self.learner.finish()
+        report = self.learner.finish(command.adds_to_scores)
         return replace(report, steps=self._schedule.steps_done - report.dropped_steps)
+
+    def _make_steps(self, final: bool) -> None:
+        most = steps_per_run(self._columns, len(self.job.addresses), self.job.settings.model.batch_size)
+        while len(step_plan := self._schedule.take(most, final)):
+            first = self._schedule.steps_done - len(step_plan)
+            self.learner.run(self._rows.take(int(step_plan[:, 1].sum())), step_plan, first)
+
+    def _predict(self, split: SplitAssignment) -> None:
+        for batch in self._buffer.rows(split.key, split.task_attempt):
+            rows = RowQueue(self._columns, self.places)
+            rows.add(iter([batch]))
+            self._predictions.append(self.learner.predict(rows.take(len(batch))))
 
     def _rewind(self) -> None:
         self._schedule = Schedule(self.job.rank, len(self.job.addresses), self.job.settings.model.batch_size)

@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from streamfit.config.sources import parse_source
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.kafka.ledger import TopicLedger
+from streamfit.store.manifest import NOTHING
 from tests.integration.harness import await_rows, rejects, store_at, tallies
 from tests.integration.kafka.support import drain, transactions
 
@@ -70,7 +71,7 @@ def test_a_schema_id_in_a_header_goes_before_the_value(spark, kafka, topic, tmp_
     keys = {"bootstrap_servers": kafka.address, "topics": [topic], "format": "avro"}
 
     attached = Attachment(None, parse_source(keys | {"schema_registry": "http://127.0.0.1:1"}), True, False)
-    source = choose_source(spark, attached, store_at(tmp_path), 0)
+    source = choose_source(spark, attached, store_at(tmp_path), NOTHING)
 
     assert drain(source._stream(None), tmp_path / "spark") == [[45, 123]]
     assert [row.value for row in source._read({(topic, 0): range(2)}).collect()] == [b"123", b"45"]

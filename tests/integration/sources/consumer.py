@@ -11,6 +11,7 @@ from streamfit.protocol.errors import transient_domain
 from streamfit.protocol.training import AwaitSplits
 from streamfit.sources.batch import Batch
 from streamfit.sources.choice import Attachment, choose_source
+from streamfit.store.manifest import NOTHING
 from streamfit.store.writer import Writer
 from streamfit.worker.row_buffer import RowBuffer
 from streamfit_connectors.records.contract import Column
@@ -76,7 +77,7 @@ class Consumer:
     @contextmanager
     def new_source(self, until_idle=False):
         attachment = Attachment(*self.input.attached(self._spark), until_idle, deterministic=True)
-        source = choose_source(self._spark, attachment, self.store, generation=0)
+        source = choose_source(self._spark, attachment, self.store, NOTHING)
         try:
             yield source
         finally:

@@ -17,6 +17,8 @@ from .times import as_iso, read_times
 
 EXACT_IN_FLOAT = 2.0**53
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896  # What Python's dates can hold, counted from 1970.
+_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_YEAR_1980, _YEAR_2100 = 315_532_800, 4_102_444_800  # A wider span would take in dates such as 202601311200.
 
 
 @dataclass
@@ -192,7 +194,6 @@ def _is_missing(texts: pa.Array) -> np.ndarray:
 
 
 def _to_seconds(array: pa.Array, column: Column, notation: Notation) -> Checked:
-    """A number passes as it is, whatever its unit."""
     if array.type in (pa.string(), pa.binary()):
         array = array.view(pa.string())
         array = pc.if_else(_is_missing(array), pa.scalar(None, pa.string()), array)
@@ -200,12 +201,33 @@ def _to_seconds(array: pa.Array, column: Column, notation: Notation) -> Checked:
     elif pa.types.is_timestamp(array.type) or pa.types.is_date(array.type):
         is_number = np.zeros(len(array), bool)
     else:
-        return _to_numbers(array, column, notation)
+        checked = _to_numbers(array, column, notation)
+        if column.time_unit and not checked.values.null_count:
+            is_number = np.ones(len(array), bool) if checked.missing is None else ~checked.missing
+            checked.values = pa.array(_in_seconds(checked.values.to_numpy().astype(float), is_number, column, checked))
+        return checked
     checked = _to_times(pc.if_else(is_number, pa.scalar(None, array.type), array), column)
     seconds = checked.values.view(pa.int64()).fill_null(0).to_numpy() / 1e6
     if is_number.any():
         seconds[is_number] = array.filter(is_number).cast(pa.float64()).to_numpy()
+        seconds = _in_seconds(seconds, is_number, column, checked) if column.time_unit else seconds
     return Checked(pa.array(seconds), nulls(array), checked.problems)
+
+
+def _in_seconds(values: np.ndarray, is_number: np.ndarray, column: Column, checked: Checked) -> np.ndarray:
+    """Converts those of the values that are counts since 1970."""
+    scales = np.full(len(values), _PER_SECOND.get(str(column.time_unit), np.nan))
+    for scale in _PER_SECOND.values() if column.time_unit == "auto" else ():
+        scales[(values >= _YEAR_1980 * scale) & (values < _YEAR_2100 * scale)] = scale
+    checked.refuse(
+        is_number & np.isnan(scales),
+        "is ambiguous: as seconds, milliseconds or finer units since 1970, it is no time from 1980 to 2099. Set "
+        "`time_unit`, or write it in ISO 8601",
+    )
+    seconds = np.where(is_number, values / scales, values)
+    is_far = (seconds < _FIRST_DAY * 86_400) | (seconds > _LAST_DAY * 86_400)
+    checked.refuse(is_number & is_far, f"is outside the years 1 to 9999, as its `time_unit` is {column.time_unit}")
+    return seconds
 
 
 def _is_utf8(value: bytes | None) -> bool:
@@ -248,7 +270,8 @@ def _to_times(array: pa.Array, column: Column) -> Checked:
     found = array.dictionary_encode()
     texts = as_iso(found.dictionary, column.day_first) if is_feature else found.dictionary
     checked = Checked(read_times(texts, target).take(found.indices), nulls(array))
-    advice = " (if the year is last, set the feature's `day_first`)" * (is_feature and column.day_first is None)
+    whose = "" if column.time_unit else "the feature's "
+    advice = f" (if the year is last, set {whose}`day_first`)" * (is_feature and column.day_first is None)
     checked.refuse(
         flags(checked.values.is_null()) & ~nulls(array), f"is not an ISO 8601 {dtype} of the years 1 to 9999{advice}"
     )

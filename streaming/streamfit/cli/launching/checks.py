@@ -6,6 +6,7 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from importlib import metadata
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -15,12 +16,13 @@ from streamfit.cluster.halt import Halt
 from streamfit.cluster.jobs import cancellable
 from streamfit.cluster.slots import await_slots, count_slots
 from streamfit.config.job import Job
+from streamfit.config.labels import late_labels
 from streamfit.config.sources import KafkaSource
-from streamfit.engine.coordinator import Purpose
 from streamfit.engine.destinations import require_writable
 from streamfit.engine.fitting import initialize
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies.challengers import reconciled
+from streamfit.engine.split_trainer import Purpose
 from streamfit.engine.workers import Workers
 from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError
 from streamfit.serving import gate
@@ -136,6 +138,7 @@ class Checks:
 
     def _model(self) -> str:
         self._workers = Workers(self._context, self._job.lineup(), self._store, self._halt)
+        self._workers.late = late_labels(self._job.labels)
         self._workers.require_warm_start(self._head)
         self._head = reconciled(self._store.latest(self._workers.restore), self._workers.lineup)
         self._champion = self._workers.models[self._head.name]
@@ -158,14 +161,12 @@ class Checks:
         job, source = self._job, self._job.source
         if not isinstance(source, KafkaSource):
             source = source.model_copy(update={"max_files_per_batch": self._sample_files(source.path)})
-        attached = Attachment.loaded(
-            None, source, job.backfill, job.file.parent, True, self._settings.model.deterministic
-        )
-        stream = choose_source(self._spark, attached, self._store, self._head.position.generation)
+        attached = Attachment.of_job(replace(job, source=source))
+        stream = choose_source(self._spark, attached, self._store, self._head)
         try:
             stream.validate(self._head)
-            if isinstance(stream, ReplayableSource) and not of_history:
-                stream.backfill = None
+            if isinstance(events := getattr(stream, "events", stream), ReplayableSource) and not of_history:
+                events.backfill = None
             batch = stream.sample(self._head)
             return use(batch, self._head) if batch else NO_RECORDS
         finally:

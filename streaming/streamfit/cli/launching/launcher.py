@@ -47,7 +47,15 @@ def write_launcher(files: Mapping[str, bytes]) -> Path:
 def files_to_ship(job: Job) -> dict[str, bytes]:
     """The job file, its code and the small files that it names by relative paths. Secrets are never shipped."""
     folder = job.file.parent.resolve()
-    places = ("checkpoint.path", "source.path", "source.archive", "backfill.path", "publish.path", "publish.holdout")
+    places: tuple[str, ...] = (
+        "checkpoint.path",
+        "source.path",
+        "source.archive",
+        "backfill.path",
+        "publish.path",
+        "publish.holdout",
+    )
+    places += tuple(f"{each.section}.{key}" for each in job.labels for key in ("path", "archive"))
     for key in (key for key in places if key in job.relative_paths):
         raise ConfigError(
             f"{key} is relative to the job file, and in cluster mode the driver is on another host. Use a Hadoop "
@@ -61,8 +69,7 @@ def files_to_ship(job: Job) -> dict[str, bytes]:
     for name, spec in lineup.items():
         if f"{section_of(name)}.warm_start" in job.relative_paths:
             paths.append(Path(str(spec.settings.model.warm_start).removeprefix("file:")))
-    if isinstance(job.source, KafkaSource):
-        security = job.source.security
+    for security in (each.security for each in job.sources if isinstance(each, KafkaSource)):
         public = [security.ca_file, security.certificate_file if security.key_file else None]
         paths += [path for path in public if path and path.is_relative_to(job.file.parent)]
     if outside := [path for path in paths if not path.resolve().is_relative_to(folder)]:

@@ -70,6 +70,9 @@ function showState(state) {
 
 const spellScores = (scores) => Object.entries(scores).map(([name, value]) => `${name} ${brief(value)}`).join(", ");
 
+const spellLabel = (label) =>
+  label.silent ? "silent" : label.match_rate == null ? "none closed" : `${brief(100 * label.match_rate)}%`;
+
 function showLife(status) {
   find("#catch-up").hidden = !status.catch_up;
   if (status.catch_up) {
@@ -98,6 +101,8 @@ function show(status) {
     "Rows trained": count(status.rows.trained),
     Rejected: count(status.rows.rejected),
     Skipped: count(status.rows.skipped),
+    ...(Object.keys(status.labels).length ? { Waiting: count(status.rows.waiting) } : {}),
+    ...Object.fromEntries(Object.entries(status.labels).map(([name, each]) => [`Labelled: ${name}`, spellLabel(each)])),
     "Drift alarms": count(status.drift_alarms),
     Published: status.version ? `version ${status.version}` : "none",
   };

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from streamfit.config.sources import DirectorySource
-from streamfit.protocol.errors import ConfigError, StreamfitError
+from streamfit.protocol.errors import ConfigError, SourceError, StreamfitError
 from streamfit.protocol.ranges import RANGE_LOG, InputFile, Position
-from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.sources.batch import Batch
 from streamfit.sources.contract import ADOPT
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.backfill import Backfill
@@ -22,9 +23,10 @@ from streamfit.sources.files.lag import DirectoryLagProbe
 from streamfit.sources.files.selection import Selection
 from streamfit.sources.files.tables import RECHECK_SECONDS, TableGuard, commit_states, find_tables
 from streamfit.sources.query import Query, query_log
-from streamfit.sources.replayable import ReplayableSource
+from streamfit.sources.replayable import Piece, ReplayableSource
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
+from streamfit.store.ranges import FilesBefore, RangeLog
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.spark.logs import DamagedLog, QueryLog
@@ -59,6 +61,7 @@ class FileSource(ReplayableSource):
         self.name = folder.uri
         self._folder = folder
         self._selection = Selection(settings)
+        self.is_selective |= bool(settings.include or settings.exclude)
         self._cleaner = None if settings.clean == "off" else DirectoryCleaner(spark, folder, settings, self.ranges)
         self._history: set[str] = set()
         """The files of the backfill that also lie in this directory."""
@@ -75,7 +78,7 @@ class FileSource(ReplayableSource):
 
     def validate(self, head: Manifest) -> None:
         super().validate(head)
-        if head.position.batch is not None and not self.ranges.reaches(head.position.batch):
+        if head.position.batch is not None and not self.label_name and not self.ranges.reaches(head.position.batch):
             self._files_before_range_log(head.position)
         if self._cleaner:
             self._cleaner.validate()
@@ -86,7 +89,7 @@ class FileSource(ReplayableSource):
         ]
         return FileBatch(Position(), self._decoding, head, self._spark, self._folder, names) if names else None
 
-    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
+    def read_log(self, head: Manifest, token: FencingToken, whole: bool = False) -> list[Position]:
         position = head.position
         ranges = self._open_log(head, token, 0)
         if not ranges and position.batch is None:
@@ -94,15 +97,41 @@ class FileSource(ReplayableSource):
         elif not ranges or ranges[-1].next_batch < position.next_batch:
             ranges = [self._files_before_range_log(position)]
             self.ranges.append(ranges[0], first=0)
+        return ranges
+
+    def follow(self, head: Manifest, ranges: Sequence[Position], token: FencingToken) -> list[Position]:
         for each in ranges:
             self._note_history(each.source, each.files) if each.backfill else self._note(each)
-        backlog = self._backlog(head, ranges)
+        later = super().follow(head, ranges, token)
         if self.backfill:
             self._note_history(self.backfill.name, self.backfill.files)
         if self._cleaner:
-            commits = (each for each in self._store.history() if each.position.generation == position.generation)
+            commits = (each for each in self._store.history() if each.position.generation == head.position.generation)
             self._cleaner.resume([*commits, head], token)
-        return backlog
+        return later
+
+    def look(self) -> list[Piece]:
+        self.require_reachable()
+        present = self._folder.walk()
+        dates = self._new({name: info.modified_ms for name, info in present.items()})
+        names, deferred = self._guard.admit(self._selection.ordered(dates), self._last)
+        groups = list(self._batches(names)) or [[]] * (deferred != self._last.deferred)
+        infos = {name: present.get(name) for name in names}
+        return [
+            {"files": tuple(input_file(name, infos[name]) for name in each), "deferred": deferred} for each in groups
+        ]
+
+    def rest(self) -> Piece:
+        return {"deferred": self._last.deferred}
+
+    def took(self, position: Position) -> None:
+        super().took(position)
+        if not position.backfill:
+            self._note(position)
+
+    def require_reachable(self) -> None:
+        if self._folder.info("") is None:
+            raise SourceError(f"{self.name} does not exist any more.")
 
     def plan(self, position: Position, head: Manifest) -> Batch:
         return logged_batch(position, self._decoding, head, self._spark, self._folder, self._selection.accepts)
@@ -133,38 +162,36 @@ class FileSource(ReplayableSource):
                 if self._guard.has_ready(self._last):  # a table's commit gives Spark no new file
                     self._submit_files(())
         # A query that is to end with the present backlog would take up later files if it began again.
-        if self._clean() and self._trigger is not None:
+        if self.clean() and self._trigger is not None:
             self.start(self._submit)
         return has_ended
 
-    def _clean(self) -> bool:
+    def clean(self) -> bool:
         """Cleans what is due, and returns whether it is time to forget the files that have gone."""
         if not self._cleaner:
             return False
         self._cleaner.clean()
         return self._cleaner.files_done >= max(FILES_FORGOTTEN, len(self._logged) // 2)
 
-    def _forget_cleaned(self, cleaner: DirectoryCleaner) -> None:
-        """No query may be running, as it could have listed one of them before it went."""
-        self._log.delete()
-        present = self._folder.walk()
+    def _files_before(self, present: Container[str], batch: int) -> list[InputFile]:
+        spared = self._cleaner.spared if self._cleaner else ()
+        files = [
+            InputFile(name=name, size=None, modified_ms=modified_ms, is_spared=name in spared)
+            for name, (next_batch, modified_ms) in self._logged.items()
+            if next_batch <= batch and name in present
+        ]
+        history = sorted(name for name in self._history if name in present)
+        return files + [InputFile(name=name, size=None, modified_ms=0, is_spared=True) for name in history]
 
-        def still_there(batch: int) -> list[InputFile]:
-            files = [
-                InputFile(name=name, size=None, modified_ms=modified_ms, is_spared=name in cleaner.spared)
-                for name, (next_batch, modified_ms) in self._logged.items()
-                if next_batch <= batch and name in present
-            ]
-            history = sorted(self._history & present.keys())
-            return files + [InputFile(name=name, size=None, modified_ms=0, is_spared=True) for name in history]
-
-        until = self.ranges.summarise(cleaner.until, still_there)
+    def _forget(self, present: Container[str], until: int) -> None:
         self._logged = {name: each for name, each in self._logged.items() if each[0] > until or name in present}
-        cleaner.forget(self._logged)
+        if self._cleaner:
+            self._cleaner.forget(self._logged)
 
     def _open_stream(self) -> tuple[DataFrame, QueryLog]:
-        if self._cleaner and self._clean():
-            self._forget_cleaned(self._cleaner)
+        if self.clean():
+            self._log.delete()  # no query is running, but one could have listed a file before it went
+            forget_cleaned(self.ranges, {None: self})
         try:
             self._read_to = self._log.listed_through()
             listed = listed_files(self._log, self._folder, -1, self._read_to)
@@ -188,12 +215,16 @@ class FileSource(ReplayableSource):
     def _submit_new(self, listed: dict[str, int]) -> None:
         earlier, self._unsubmitted = self._unsubmitted, {}
         for group in [earlier | listed] if self._selection.is_by_path else [earlier, listed]:
-            waiting = self._selection.ordered(self._new(group))
-            while waiting:
-                sizes = (info.size if (info := look_up(self._folder, name)) else 0 for name in waiting)
-                count = self._selection.batch_length(len(waiting), sizes)
-                self._submit_files(waiting[:count])
-                del waiting[:count]
+            for names in self._batches(self._selection.ordered(self._new(group))):
+                self._submit_files(names)
+
+    def _batches(self, names: Sequence[str]) -> Iterator[list[str]]:
+        waiting = list(names)
+        while waiting:
+            sizes = (info.size if (info := look_up(self._folder, name)) else 0 for name in waiting)
+            count = self._selection.batch_length(len(waiting), sizes)
+            yield waiting[:count]
+            del waiting[:count]
 
     def _accepts(self, name: str) -> bool:
         return self._selection.accepts(name) and name not in self._history
@@ -208,8 +239,7 @@ class FileSource(ReplayableSource):
         names, deferred = self._guard.admit(listed, self._last)
         if names or deferred != self._last.deferred:
             files = tuple(input_file(name, look_up(self._folder, name)) for name in names)
-            self._note(position := self._next_range(files=files, deferred=deferred))
-            self._submit_range(position)
+            self._submit_range(self.next_range(files=files, deferred=deferred))
 
     def _note(self, position: Position) -> None:
         self._logged.update((file.name, (position.next_batch, file.modified_ms)) for file in position.files)
@@ -245,3 +275,17 @@ class FileSource(ReplayableSource):
             "Spark's checkpoint at %s is made anew, and the job goes on from its range log: %s", self._log.uri, reason
         )
         self._log.delete()
+
+
+def forget_cleaned(ranges: RangeLog, sources: Mapping[str | None, FileSource]) -> None:
+    """Drops the files that have gone from the range log that these share. The events' directory has no name."""
+    for each in sources.values():
+        each.require_reachable()
+    present = {name: each._folder.walk() for name, each in sources.items()}
+    known: dict[str | None, FilesBefore] = {
+        name: partial(each._files_before, present[name]) for name, each in sources.items()
+    }
+    done = min(each._cleaner.until for each in sources.values() if each._cleaner)
+    until = ranges.summarise(done, known.get(None, lambda _: ()), {name: each for name, each in known.items() if name})
+    for name, each in sources.items():
+        each._forget(present[name], until)

@@ -36,6 +36,11 @@ class MessageBatch(DecodedBatch):
         super().__init__(position, decoding, head, frame.sparkSession)
         self._frame = frame
 
+    def message_column(self, name: str) -> str | None:
+        if name not in messages.OF_THE_MESSAGE:
+            return None
+        return name if self.transform else messages.OF_THE_MESSAGE[name]
+
     def _infer(self, labels: Sequence[str]) -> list[Column]:
         return sample_fields(self._frame, partial(messages.infer, self._decoding.decoder))
 

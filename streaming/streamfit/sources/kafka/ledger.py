@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -104,6 +104,10 @@ class TopicLedger:
         with self._asking() as broker:
             return broker.extents()
 
+    def offsets_at(self, seconds: float) -> Offsets:
+        with self._asking() as broker:
+            return broker.offsets_at(seconds)
+
     def topic_ids(self, partitions: Iterable[Partition]) -> dict[str, str]:
         topics = {topic for topic, _ in partitions}
         with self._asking() as broker:
@@ -128,10 +132,10 @@ class TopicLedger:
             if unnamed:
                 raise ConfigError(f"`starting` must name every partition, and lacks {', '.join(unnamed)}.")
 
-    def require_topics(self) -> Collection[Partition]:
+    def require_topics(self) -> Mapping[Partition, range]:
         """Returns the partitions that exist, and raises InputError if a named topic is gone for good."""
         if self.subscription.obstacle:
-            return ()
+            return {}
         if absent := _absent_topics(self.subscription, extents := self.extents()):
             raise InputError(
                 f"Topic {absent} was deleted. The model is kept: once the topic is created again or `topics` is "

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from datetime import datetime
+from itertools import islice, pairwise
 from typing import TYPE_CHECKING, Any
 
 from streamfit.config.sources import KafkaSource
 from streamfit.ingest.kafka import MESSAGE_COLUMNS
 from streamfit.protocol.ranges import Position
-from streamfit.sources.batch import Batch, PendingBatch
+from streamfit.sources.batch import Batch
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.backfill import Backfill
 from streamfit.sources.kafka.batch import MessageBatch
 from streamfit.sources.kafka.lag import TopicLagProbe
 from streamfit.sources.kafka.ledger import SparkOffsets, TopicLedger, mark_of, offsets_in, usable_settings
-from streamfit.sources.replayable import ReplayableSource
+from streamfit.sources.replayable import Piece, ReplayableSource
 from streamfit.store.fencing import FencingToken
 from streamfit.store.manifest import Manifest
 from streamfit.store.reader import Store
@@ -55,7 +57,7 @@ class TopicSource(ReplayableSource):
         """Spark's own frames for the newest ranges, which spare their first attempt a new connection."""
         with usable_settings():
             self._ledger = TopicLedger(Subscription.of(settings), self)
-        self._schema = self._stream(None).schema
+        self._stream(None)  # refuses settings that Spark cannot use
         self.name = self._ledger.source
         self.lag_probe = self._with_backfill(TopicLagProbe(self._ledger, settings.group))
 
@@ -67,7 +69,8 @@ class TopicSource(ReplayableSource):
 
     def validate(self, head: Manifest) -> None:
         super().validate(head)
-        self._note_planned(self.ranges.peek(head.position.next_batch))
+        ranges = self.ranges.peek(head.position.next_batch)
+        self._note_planned([each.of_labels(self.label_name) for each in ranges] if self.label_name else ranges)
         self._ledger.validate(head.position, self._settings.starting)
 
     def require_labels(self, labels: Sequence[str], head: Manifest) -> None:
@@ -82,11 +85,49 @@ class TopicSource(ReplayableSource):
         start, end = ({key: getattr(each, side) for key, each in ranges.items()} for side in ("start", "stop"))
         return MessageBatch(Position(start=mark_of(start), end=mark_of(end)), self._decoding, head, self._read(ranges))
 
-    def resume(self, head: Manifest, token: FencingToken) -> Sequence[PendingBatch]:
-        ranges = self._open_log(head, token, 0 if head.position.is_in_backfill else head.position.next_batch)
-        self._note_planned(ranges)
-        self._first = next((offsets_in(each.start) for each in ranges if not each.backfill), None)
-        return self._backlog(head, ranges)
+    def read_log(self, head: Manifest, token: FencingToken, whole: bool = False) -> list[Position]:
+        since = self.ranges.oldest(head.position.next_batch) if whole else head.position.next_batch
+        return self._open_log(head, token, 0 if head.position.is_in_backfill else since)
+
+    def follow(self, head: Manifest, ranges: Sequence[Position], token: FencingToken) -> list[Position]:
+        later = super().follow(head, ranges, token)
+        self._note_planned(later)
+        self._first = next((offsets_in(each.start) for each in later if each.start and not each.backfill), None)
+        return later
+
+    def look(self) -> list[Piece]:
+        """Every partition gives the same share of its backlog to each batch, as in Spark."""
+        extents = self._ledger.require_topics()
+        reached, ids = offsets_in(self.rest()["end"]), self._ledger.topic_ids(extents)
+        ends = {key: extent.stop for key, extent in extents.items()}
+        if ends == reached:
+            return [] if self._last.end else [self.rest()]  # which fixes where the stream begins
+        self._ledger.recreated(self._last, ids)
+        starts = {key: min(max(reached.get(key, 0), extents[key].start), end) for key, end in ends.items()}
+        count = max(math.ceil(sum(ends[key] - starts[key] for key in ends) / self._settings.max_records_per_batch), 1)
+        marks = [
+            {key: start + (ends[key] - start) * step // count for key, start in starts.items()}
+            for step in range(1, count + 1)
+        ]
+        return [{"start": mark_of(start), "end": mark_of(end, ids)} for start, end in pairwise([reached, *marks])]
+
+    def rest(self) -> Piece:
+        if not self._last.end and self._first is None:
+            self._first = self._starting()
+        end = self._last.end or mark_of(self._first or {}, self._ledger.topic_ids(self._first or {}))
+        return {"start": mark_of(offsets_in(end)), "end": end}
+
+    def took(self, position: Position) -> None:
+        super().took(position)
+        self._planned = {**self._planned, **offsets_in(position.end)}
+
+    def _starting(self) -> Offsets:
+        starting = self._settings.starting
+        if isinstance(starting, dict):
+            return {(topic, number): offset for topic, table in starting.items() for number, offset in table.items()}
+        if isinstance(starting, datetime):
+            return self._ledger.offsets_at(starting.timestamp())
+        return {key: each.stop if starting == "latest" else each.start for key, each in self._ledger.extents().items()}
 
     def plan(self, position: Position, head: Manifest) -> Batch:
         located = self._ledger.locate(position, head.position)
@@ -121,9 +162,8 @@ class TopicSource(ReplayableSource):
                 raise DamagedLog(f"{log.uri} does not say where the stream begins.")
             self._first = first
         start = self._last.end or mark_of(self._first or {})
-        position = self._next_range(start=mark_of(offsets_in(start)), end=mark_of(end, self._ledger.topic_ids(end)))
+        position = self.next_range(start=mark_of(offsets_in(start)), end=mark_of(end, self._ledger.topic_ids(end)))
         self._frames[position.batch] = frame
-        self._planned = {**self._planned, **end}
         self._submit_range(position)
 
     def _note_planned(self, ranges: Sequence[Position]) -> None:
@@ -137,7 +177,7 @@ class TopicSource(ReplayableSource):
     def _read(self, ranges: Mapping[Partition, range], left_out: Sequence[tuple[int, int]] = ()) -> DataFrame:
         """`left_out` has spans of the records' timestamps, in milliseconds."""
         if not ranges:
-            return self._spark.createDataFrame([], self._schema)
+            return self._spark.createDataFrame([], self._stream(None).schema)
         messages = read_ranges(self._spark, self._settings, self._has_schema_ids, ranges)
         for start, end in left_out:
             messages = messages.where(f"unix_millis(`timestamp`) not between {start} and {end - 1}")
@@ -149,5 +189,5 @@ class TopicSource(ReplayableSource):
         if self._has_schema_ids:
             ids = f"filter(headers, header -> header.key = '{_SCHEMA_ID_HEADER}')"
             value = f"concat(coalesce(try_element_at({ids}, -1).value, X''), value) as value"
-        further = [name for name in MESSAGE_COLUMNS if self._settings.transform and name != "topic"]
+        further = [name for name in MESSAGE_COLUMNS if (self._settings.transform or self.is_joined) and name != "topic"]
         return messages.selectExpr("topic", "`partition`", "`offset`", value, *(f"`{name}`" for name in further))
