@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 import pyarrow as pa
 
@@ -26,6 +28,10 @@ def arrow_type(column: Column) -> pa.DataType:
     if not column.shape:
         return element
     return pa.list_(element) if column.loose or column.ragged else pa.list_(element, column.size)
+
+
+def arrow_schema(columns: Iterable[Column]) -> pa.Schema:
+    return pa.schema([(each.name, arrow_type(each)) for each in columns])
 
 
 def is_numeric(column: Column) -> bool:

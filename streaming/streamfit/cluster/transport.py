@@ -22,7 +22,7 @@ from streamfit.protocol.errors import StreamfitError
 from streamfit.protocol.messages import Download, Failure, Pieces, R, Request, Timeout, Upload
 
 PIECE_BYTES = 16 << 20
-"""A larger piece arrives as several. A smaller one arrives as it was sent."""
+"""A smaller piece arrives as it was sent. Any other arrives as several of this size, and then a shorter one."""
 MESSAGE_BYTES = 1 << 20
 """A good size for a piece. gRPC takes fresh memory for each larger one, and then needs three times the CPU."""
 _HEADER = "x-streamfit-token"
@@ -181,7 +181,7 @@ def _raising_failures() -> Iterator[None]:
 def _as_batches(pieces: Pieces) -> Iterator[pa.RecordBatch]:
     """Wraps the pieces without copying them. An empty batch marks the end, as a sender that fails just stops."""
     for whole in map(pa.py_buffer, pieces):
-        for start in range(0, max(whole.size, 1), PIECE_BYTES):
+        for start in range(0, whole.size + 1, PIECE_BYTES):
             piece = whole.slice(start, min(PIECE_BYTES, whole.size - start))
             offsets = pa.py_buffer(struct.pack("=2i", 0, piece.size))
             yield pa.RecordBatch.from_arrays([pa.Array.from_buffers(pa.binary(), 1, [None, offsets, piece])], ["bytes"])

@@ -11,6 +11,7 @@ from streamfit.engine import events as e
 from streamfit.engine.accounts import Outcome, TrainedBatch
 from streamfit.engine.contest import Contest
 from streamfit.engine.coordinator import TrainingCoordinator
+from streamfit.engine.event_reader import EventReader
 from streamfit.engine.joining import JoinedAttempt
 from streamfit.engine.loader import BatchLoader, VoidRowsError
 from streamfit.engine.policies import baseline, challengers, drift, one_class, reject_limit, spikes
@@ -49,8 +50,9 @@ class BatchTrainer:
         writer: Writer,
         ranges: RangeLog | None,
         waiting: PartFiles | None = None,
+        reader: EventReader | None = None,
     ) -> None:
-        self._waiting = waiting
+        self._waiting, self._reader = waiting, reader
         self._settings = workers.lineup.settings.model
         self._contest = contest
         self._loader = loader
@@ -95,7 +97,8 @@ class BatchTrainer:
 
     def _train_joined(self, batch: JoinedBatch, base: Manifest, check_every_step: bool) -> e.Trained | e.Overflowed:
         assert self._waiting is not None
-        with JoinedAttempt(self._loader, self._workers, self._waiting, batch, base) as attempt:
+        assert self._reader is not None
+        with JoinedAttempt(self._loader, self._workers, self._waiting, self._reader, batch, base) as attempt:
             attempt.read()
             if not (base.model or base.rows.waiting):
                 accounts.fail_if_all_rejected(Outcome.of(batch, attempt.splits, None))

@@ -10,6 +10,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from streamfit.cluster.halt import Halted
+from streamfit.cluster.transport import PIECE_BYTES
 from streamfit.engine.held_model import HeldModel
 from streamfit.engine.split_trainer import Purpose, SplitTrainer
 from streamfit.engine.workers import Workers
@@ -23,6 +24,7 @@ from streamfit.protocol.training import (
     SplitAssignment,
     TrainingReport,
 )
+from streamfit_connectors.records.arrays import arrow_schema
 
 _POLL_SECONDS = 0.5
 
@@ -110,9 +112,9 @@ class TrainingCoordinator(threading.Thread):
         """After `finish`: the rows in their order, if all went to the chief. A piece ends once it reaches a limit."""
         splits, skipped = deque(self._assigned.values()), 0
         while splits:
-            request = ReadRows(list(splits), most_rows, most_bytes, self._columns, skipped)
-            data = b"".join(self._cluster.download(self._cluster.chief, request))
-            yield (rows := pa.concat_batches(list(pa.ipc.open_stream(data))))
+            request = ReadRows(self._attempt_id, list(splits), most_rows, most_bytes, self._columns, skipped)
+            pieces = self._cluster.download(self._cluster.chief, request)
+            yield (rows := pa.concat_batches(list(_batches(pieces, arrow_schema(self._columns)))))
             skipped += len(rows)
             while splits and skipped >= splits[0].rows:
                 skipped -= splits.popleft().rows
@@ -143,6 +145,16 @@ class TrainingCoordinator(threading.Thread):
         self._assigned |= {each.key: each for each in assignments}
         if self._models:
             self._trainer.run(assignments, final)
+
+
+def _batches(pieces: Iterator[memoryview], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    """One that is too large for a message comes in several, of which only the last is short."""
+    held: list[memoryview] = []
+    for piece in pieces:
+        held.append(piece)
+        if len(piece) < PIECE_BYTES:
+            yield pa.ipc.read_record_batch(pa.py_buffer(b"".join(held) if held[1:] else piece), schema)
+            held.clear()
 
 
 def _sortable(key: Key) -> list[tuple[bool, Place]]:

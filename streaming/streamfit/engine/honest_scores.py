@@ -56,7 +56,7 @@ class HonestScores:
                 values = _values(rows.column(name))[positions]
                 if (known := ~np.isnan(values).any(axis=1)).any():
                     own = Predicted(_values(labels)[known], values[known], weights[positions[known]])
-                    self._spools[held.name].add((output, own))
+                    self._spools[held.name].add((output, own), sum(each.nbytes for each in own))
                     self.scored += len(own.labels) * (held is self._models[0])
 
     def report(self, held: HeldModel, trained: TrainingReport | None) -> TrainingReport:

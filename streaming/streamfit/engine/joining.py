@@ -7,18 +7,19 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from streamfit.config.quantities import spell_duration
-from streamfit.engine import arrivals
 from streamfit.engine.accounts import Outcome
-from streamfit.engine.arrivals import Events, LabelsRead
+from streamfit.engine.event_reader import EventColumns, EventReader, Events
 from streamfit.engine.fitting import Sample
 from streamfit.engine.held_model import HeldModel
 from streamfit.engine.honest_scores import HonestScores
 from streamfit.engine.interleaving import Interleaving
+from streamfit.engine.label_reader import LabelsRead, read_labels
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies import reject_limit
 from streamfit.engine.samples import BatchSample, LabelledSample, StoredSample
@@ -54,10 +55,17 @@ class JoinedAttempt(ExitStack):
     """`read` takes the batch in. Each `run` then joins it anew from the same start."""
 
     def __init__(
-        self, loader: BatchLoader, workers: Workers, files: PartFiles, batch: JoinedBatch, base: Manifest
+        self,
+        loader: BatchLoader,
+        workers: Workers,
+        files: PartFiles,
+        reader: EventReader,
+        batch: JoinedBatch,
+        base: Manifest,
     ) -> None:
         super().__init__()
         self._loader, self._workers, self._files, self._batch = loader, workers, files, batch
+        self._reader = reader
         self._sources = tuple(each.source for each in batch.labels)
         self._settings = workers.lineup.settings.model
         self._start = base.join or JoinState()
@@ -76,12 +84,13 @@ class JoinedAttempt(ExitStack):
     def read(self) -> None:
         """Events are kept as they come until there is a model, which needs some labels or an event that is due."""
         started, batch, base = time.monotonic(), self._batch, self.base
+        self._reader.settle()
         readings = [self._loader.label_reading(each) for each in batch.labels]
         self._types = {label: dtype for each in readings for label, dtype in each.types.items()}
         join = self._join()
         for labels, reading in zip(batch.labels, readings, strict=True):
             if labels.has_input:
-                arrivals.read_labels(self._loader, labels, reading, join, base, self._settings, self.labels)
+                read_labels(self._loader, labels, reading, join, base, self._settings, self.labels)
         self._start = join.state()
         counts = [own.labels.counts["read"] - own.labels.counts["rejected"] for own in join.sources.values()]
         if base.model or all(
@@ -89,10 +98,14 @@ class JoinedAttempt(ExitStack):
         ):
             self._fit()
         if not isinstance(batch.events, EmptyBatch):
-            self.splits = arrivals.read_events(
-                self._loader, batch, self._fields(), self._columns.of_events, self._events
-            )
+            columns = EventColumns.of(batch, self._fields(), self._columns.of_events)
+            found = self._reader.read(batch.events, columns)
+            self.splits, self._events = found.splits, self.enter_context(closing(found.events))
             batch.decoded_fields = batch.events.decoded_fields
+            if self._models and not batch.transform:  # whose types may change with this batch
+                self._reader.read_ahead(
+                    partial(batch.plan_next, base.model_copy(update={"position": batch.position})), columns
+                )
         batch.lost_offsets = sum(
             each.lost_offsets for each in (batch.events, *(own.batch for own in batch.labels)) if each
         )
@@ -161,7 +174,9 @@ class JoinedAttempt(ExitStack):
         columns, champion = self._columns, self._models[0]
         scores = HonestScores(self._models, self.base, {each.name: self._spool() for each in self._models})
         can_predict = bool(self.base.steps or champion.spec.settings.model.warm_start)
-        feeding = Interleaving(self._workers, trainer, self._models, columns.columns, can_predict)
+        feeding = self.enter_context(
+            closing(Interleaving(self._workers, trainer, self._models, columns.columns, can_predict))
+        )
         is_trial = purpose is Purpose.SCORE_IN_TRAINING_MODE
         step = max(min(each.join.wait_ms + each.join.tolerance_ms for each in self._sources) // _STEPS_OF_A_WAIT, 1)
         for events, is_last in self._pieces():

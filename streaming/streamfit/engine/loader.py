@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -97,8 +97,8 @@ class BatchLoader:
         to_chief: bool = False,
     ) -> TrainingCoordinator:
         labels = tuple(Column(name, "string") for name in self._settings.model.labels)
-        routing = self._workers.open_attempt(columns or labels, models)
-        routing = replace(routing, nodes=routing.nodes[:1]) if to_chief else routing
+        open_rows = self._workers.open_inbox if to_chief else partial(self._workers.open_attempt, models=models)
+        routing = open_rows(columns or labels)
         order = batch.order() if overlap else iter(())
         attempt = TrainingCoordinator(self._workers, routing, order, purpose if columns else Purpose.COUNT, models)
         attempt.start()
@@ -112,7 +112,7 @@ class BatchLoader:
                 raise attempt.failure from None
             if type(error) is not ClusterError:
                 raise
-            self._workers.open_attempt(())  # only Spark's job has failed, if every node still answers
+            open_rows(())  # only Spark's job has failed, if every node still answers
             raise SourceError(str(error)) from None
         if batch.is_void:
             attempt.cancel()

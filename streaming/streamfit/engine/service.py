@@ -22,6 +22,7 @@ from streamfit.engine.accounts import Outcome
 from streamfit.engine.batches import BatchTrainer, Promotion
 from streamfit.engine.contest import Contest
 from streamfit.engine.destinations import open_publishing, require_usable_root
+from streamfit.engine.event_reader import EventReader
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies.challengers import reconciled
 from streamfit.engine.publisher import Publisher
@@ -83,6 +84,7 @@ class Service:
         self._monitors: list[Monitor] = []
         """The events' comes first."""
         self._waiting: PartFiles | None = None
+        self._reader: EventReader | None = None
         self._publisher: Publisher | None = None
         self._submitting = threading.Lock()
         self._unfit_input: InputError | None = None
@@ -247,8 +249,11 @@ class Service:
         contest = Contest(self.workers, self._vet if self._versions else None)
         if self._attached.labels:
             self._waiting = PartFiles(scratch_folder(), writer.epoch, lambda part: store.pieces(writer.head, part))
+            self._reader = EventReader(self._loader, self._waiting.folder, self._take_callers_context)
             writer.read_waiting = self._waiting.pieces
-        self._batches = BatchTrainer(self._loader, self.workers, contest, writer, source.ranges, self._waiting)
+        self._batches = BatchTrainer(
+            self._loader, self.workers, contest, writer, source.ranges, self._waiting, self._reader
+        )
         if self._versions:
             score = self._ask_for_score if self._holdout else None
             self._publisher = Publisher(self._versions, writer, self._lineup, status, self._halt, score)
@@ -357,7 +362,8 @@ class Service:
         self.workers.interrupt()  # a start that was under way may have finished since
         for monitor in self._monitors:
             monitor.stop(timeout=10)
-        if self._waiting:
+        if self._waiting and self._reader:
+            self._reader.close()
             shutil.rmtree(self._waiting.folder, ignore_errors=True)
         _within(5, self._takeover.close)
         if writer := self._writer:

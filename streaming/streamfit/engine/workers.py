@@ -19,7 +19,7 @@ from streamfit.engine.transfer import LineupSnapshot
 from streamfit.ingest.routing import BatchRouting
 from streamfit.protocol.errors import ClusterError, ConfigError, InputError, ModelError, OutOfMemory
 from streamfit.protocol.schema import LateLabels
-from streamfit.protocol.training import OpenAttempt
+from streamfit.protocol.training import OpenAttempt, OpenInbox
 from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder, split_location
@@ -129,6 +129,12 @@ class Workers:
         self.cluster.everywhere(OpenAttempt(attempt_id, settings.staging_memory, places))
         nodes = tuple(node.program.peer for node in self.cluster.nodes)
         return BatchRouting(attempt_id, nodes, columns, settings.stall_timeout)
+
+    def open_inbox(self, columns: tuple[Column, ...]) -> BatchRouting:
+        """For rows that the driver is to read from the chief."""
+        attempt_id, settings, chief = uuid.uuid4().hex, self._settings.cluster, self.cluster.chief
+        self.cluster.ask(chief, OpenInbox(attempt_id, settings.staging_memory // 4))
+        return BatchRouting(attempt_id, (chief.program.peer,), columns, settings.stall_timeout)
 
     def snapshot(self, head: Manifest, names: Sequence[str]) -> LineupSnapshot:
         """Freezes these models for the commit that follows `head`."""

@@ -34,12 +34,11 @@ class PartFiles:
     def write(self, rows: pa.RecordBatch, batch: int) -> tuple[str, int, str]:
         """Returns the new file's name, size and hash."""
         name = f"{WAITING}/{batch:012}-{self._epoch}-{uuid.uuid4().hex[:12]}.arrow"
-        with pa.ipc.new_file(sink := pa.BufferOutputStream(), rows.schema) as writer:
+        with JOIN_SCRATCH.writing(self.folder), pa.ipc.new_file(str(self.folder / name), rows.schema) as writer:
             writer.write_batch(rows)
-        data = sink.getvalue()
-        with JOIN_SCRATCH.writing(self.folder):
-            (self.folder / name).write_bytes(data)
-        return name, data.size, hashlib.sha256(data).hexdigest()
+        with (self.folder / name).open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256")
+            return name, file.tell(), digest.hexdigest()
 
     def read(self, part: WaitingPart) -> pa.RecordBatch:
         if not (path := self.folder / part.file).exists():

@@ -86,6 +86,13 @@ class OpenAttempt(Command[None], deadline=Timeout.STALL):
     """For each model that reads only some of the columns, where its own are."""
 
 
+class OpenInbox(Request[None], deadline=Timeout.STALL):
+    """The same for a second buffer, whose rows are for the driver to read. It may be filled while the node trains."""
+
+    attempt_id: str
+    memory: int
+
+
 class PutRows(Request[None], deadline=Timeout.STALL):
     """Comes from a task with a node's share of some rows, as Arrow batches. `keys` names each batch's split."""
 
@@ -97,8 +104,9 @@ class PutRows(Request[None], deadline=Timeout.STALL):
 
 
 class ReadRows(Download, deadline=Timeout.STALL):
-    """Asks for the first rows of these splits, up to either limit, as an Arrow stream. No rows give no bytes."""
+    """Asks for the first rows of these splits, up to either limit, as Arrow batches that are each serialised."""
 
+    attempt_id: str
     splits: Sequence[SplitAssignment]
     most_rows: int
     most_bytes: int

@@ -46,6 +46,7 @@ class JoinedSource(StreamSource):
             name: _LabelLagProbe(name, each.lag_probe) for name, each in self._labels.items() if each.lag_probe
         }
         self._unreachable: set[str] = set()
+        self._uncommitted: dict[int, Position] = {}
 
     def validate(self, head: Manifest) -> None:
         self.events.validate(head)
@@ -110,6 +111,8 @@ class JoinedSource(StreamSource):
         return self._trigger is None
 
     def committed(self, head: Manifest) -> None:
+        for batch in range(self._head.position.next_batch, head.position.next_batch):
+            self._uncommitted.pop(batch, None)
         self._head = head
         self.events.committed(head)
         for name, source in self._labels.items():
@@ -183,8 +186,7 @@ class JoinedSource(StreamSource):
                 name for name, each in (join.labels if join else {}).items() if each.is_silent and each.overdue_ms
             )
             return any(self._settings[name].join.on_silence != "wait" for name in silent if name in self._settings)
-        is_behind = self._head.position.next_batch < self.events.next_range().next_batch - 1
-        return bool(passed - before) and (is_behind or bool(join and any(each.cursors for each in join.parts)))
+        return bool(passed - before) and bool(self._uncommitted or (join and any(each.cursors for each in join.parts)))
 
     def _side(self, name: str, piece: Piece, look: Look | None) -> Position:
         return Position(source=self._labels[name].name, look=look, **piece)
@@ -203,6 +205,7 @@ class JoinedSource(StreamSource):
             forget_cleaned(self.ranges, folders)
 
     def _pending(self, position: Position) -> PendingBatch:
+        self._uncommitted[position.batch or 0] = position
         return PendingBatch(partial(self._plan, position), position)
 
     def _plan(self, position: Position, head: Manifest) -> Batch:
@@ -213,7 +216,13 @@ class JoinedSource(StreamSource):
         for name, source in self._labels.items():
             if (own := position.of_labels(name)).source == source.name:  # or the job has been corrected since
                 labels[name] = _planned(source, own, self._seen_by(name, head))
-        return self._joined(_planned(self.events, position, head), labels, head)
+        batch = self._joined(_planned(self.events, position, head), labels, head)
+        batch.plan_next = self._plan_next
+        return batch
+
+    def _plan_next(self, head: Manifest) -> Batch | None:
+        position = self._uncommitted.get(head.position.next_batch)
+        return _planned(self.events, position, head) if position and position.look and position.has_input else None
 
     def _sample(self, head: Manifest, is_latest: bool) -> Batch | None:
         if (backfill := self.events.backfill) and backfill.is_due(head, head.position):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from streamfit.join.reading import Fields, LabelReading
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.schema import from_fields
 from streamfit.sources.batch import Batch, EmptyBatch
+from streamfit.store.manifest import Manifest
 from streamfit.store.waiting import LabelState
 from streamfit_connectors.records.contract import Column
 from streamfit_connectors.records.names import find_column, sources
@@ -61,6 +62,8 @@ class JoinedBatch(Batch):
         sides = {each.source.name: each.batch.position.as_side() for each in labels if each.batch}
         super().__init__(events.position.model_copy(update={"labels": sides}))
         self.events, self.labels = events, labels
+        self.plan_next: Callable[[Manifest], Batch | None] = lambda head: None
+        """Plans the events of the batch after it, if that has been logged and has any."""
         self.passed_over, self.transform, self.may_be_void = events.passed_over, events.transform, events.may_be_void
         self.own_rejects, self.decoded_fields = events.own_rejects, events.decoded_fields
         self._label_names = [label for each in labels for label in each.source.labels]
@@ -74,7 +77,10 @@ class JoinedBatch(Batch):
         """The events' key for each source, and their time. Raises InputError if `fields` lacks one."""
         keys, times = {}, []
         for source in (each.source for each in self.labels):
-            known, keying = Fields(fields, self.events.message_column, source.section, "events"), source.join.keying("events")
+            known, keying = (
+                Fields(fields, self.events.message_column, source.section, "events"),
+                source.join.keying("events"),
+            )
             keys[source.name] = known.keys(keying)
             times.append(known.time(keying))
         return keys, times[0]

@@ -19,7 +19,7 @@ from streamfit.protocol.disks import SPILL
 from streamfit.protocol.errors import SourceError, StorageError
 from streamfit.protocol.splits import Key, SplitReport
 from streamfit.protocol.training import AwaitSplits, CloseAttempt, NewSplits, PutRows, ReadRows, ReportSplits
-from streamfit_connectors.records.arrays import arrow_type
+from streamfit_connectors.records.arrays import arrow_schema
 
 Piece: TypeAlias = pa.RecordBatch | tuple[int, int]
 """Rows, or their offset and length in the spill file."""
@@ -57,6 +57,9 @@ class RowBuffer:
             self._arrivals = 0
             self._closed = self._is_cut_short = False
             self._changed.notify_all()
+
+    def holds(self, attempt_id: str) -> bool:
+        return attempt_id == self._attempt_id
 
     def put_rows(self, request: PutRows, batches: list[pa.RecordBatch]) -> None:
         """A failure to spill is raised by `rows`, from where it reaches the driver without a Spark task's traceback."""
@@ -108,24 +111,23 @@ class RowBuffer:
                 piece = pa.ipc.open_stream(os.pread(self._spill.fileno(), piece[1], piece[0])).read_next_batch()
             yield piece
 
-    def read_rows(self, request: ReadRows) -> list[memoryview]:
-        schema = pa.schema([(each.name, arrow_type(each)) for each in request.columns])
-        batches, skipped, rows, size = [], request.skipped, 0, 0
+    def read_rows(self, request: ReadRows) -> Iterator[memoryview]:
+        self._require(request.attempt_id)
+        schema, skipped, rows, size = arrow_schema(request.columns), request.skipped, 0, 0
         for batch in (each for split in request.splits for each in self.rows(split.key, split.task_attempt)):
             if rows >= request.most_rows or size >= request.most_bytes:
                 break
             if skipped < len(batch):
                 part = batch.slice(skipped, request.most_rows - rows)
                 arrays = [values.cast(each.type) for values, each in zip(part.columns, schema, strict=True)]
-                batches.append(pa.RecordBatch.from_arrays(arrays, schema=schema))
-                rows, size = rows + len(part), size + batches[-1].nbytes
+                part = pa.RecordBatch.from_arrays(arrays, schema=schema)
+                rows, size, step = (
+                    rows + len(part),
+                    size + part.nbytes,
+                    len(part) * MESSAGE_BYTES // (part.nbytes + 1) + 1,
+                )
+                yield from (memoryview(part.slice(start, step).serialize()) for start in range(0, len(part), step))
             skipped = max(skipped - len(batch), 0)
-        if not batches:
-            return []
-        with pa.ipc.new_stream(stream := pa.BufferOutputStream(), batches[0].schema) as writer:
-            writer.write_table(pa.Table.from_batches(batches))
-        data = memoryview(stream.getvalue())
-        return [data[start : start + MESSAGE_BYTES] for start in range(0, len(data), MESSAGE_BYTES)]
 
     def sample(self) -> list[pa.RecordBatch]:
         """Some of the rows, if there are any."""

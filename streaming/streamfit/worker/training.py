@@ -23,10 +23,13 @@ class Training:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._buffer = RowBuffer(runner.folder)
+        self._buffer, self._inbox = RowBuffer(runner.folder), RowBuffer(runner.folder)
         self.trainees: dict[str, Trainee] = {}
         self._current = first = self._named(BASE)
-        runner.handlers.update(self._buffer.handlers() | dict.fromkeys(first.handlers, self._answer))
+        runner.handlers.update(
+            dict.fromkeys(self._buffer.handlers(), self._for_rows) | dict.fromkeys(first.handlers, self._answer)
+        )
+        runner.handlers[messages.OpenInbox] = lambda request: self._inbox.open(request.attempt_id, request.memory)
         self.commands: Handlers = {**dict.fromkeys(first.commands, self._run), messages.OpenAttempt: self._open_attempt}
 
     def progress(self) -> int:
@@ -36,6 +39,10 @@ class Training:
         if name not in self.trainees:
             self.trainees[name] = self.trainee(self.runner, name, self._buffer, self.trainees)
         return self.trainees[name]
+
+    def _for_rows(self, request: Any, *body: Any) -> Any:
+        buffer = self._inbox if self._inbox.holds(request.attempt_id) else self._buffer
+        return buffer.handlers()[type(request)](request, *body)
 
     def _answer(self, request: Any, *body: Any) -> Any:
         return self.trainees[request.model].handlers[type(request)](request, *body)

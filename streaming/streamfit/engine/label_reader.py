@@ -1,44 +1,22 @@
-"""Reads a joined batch: its labels into the join, and its events into a spool."""
+"""Reads a batch's labels into the join."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-import pyarrow as pa
 
 from streamfit.config.settings import ModelSettings
 from streamfit.engine import accounts
 from streamfit.engine.accounts import Outcome
+from streamfit.engine.event_reader import PIECE_BYTES, PIECE_ROWS
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies import reject_limit
-from streamfit.engine.spool import Spool
-from streamfit.features.profile import surveyed_columns
-from streamfit.join.columns import stored_name
 from streamfit.join.join import Join
-from streamfit.join.lookup import fingerprints
-from streamfit.join.reading import LabelReading, milliseconds
+from streamfit.join.reading import LabelReading
 from streamfit.protocol.errors import InputError
 from streamfit.protocol.schema import to_fields
-from streamfit.protocol.splits import Key, SplitReport
-from streamfit.sources.joined_batch import JoinedBatch, LabelInput
+from streamfit.sources.joined_batch import LabelInput
 from streamfit.store.manifest import Manifest
-from streamfit_connectors.records.contract import Column
-from streamfit_connectors.records.names import find_column, sources
-
-PIECE_ROWS, PIECE_BYTES = 250_000, 32 << 20
-"""The most that the driver holds of a batch at a time."""
-
-
-@dataclass(frozen=True)
-class Events:
-    """Some events, as `Join.add_events` takes them."""
-
-    keys: dict[str, np.ndarray]
-    times: np.ndarray
-    columns: dict[str, pa.Array]
 
 
 @dataclass
@@ -90,25 +68,3 @@ def read_labels(
     found.untrained_files += [*batch.passed_over, *batch.files_rejected_whole(attempt.splits)]
     for each in outcome.by_cause():
         found.warnings.append(f"of the labels, {each.count:,} {each.cause}, first {each.origin}: {each.reason}.")
-
-
-def read_events(
-    loader: BatchLoader, batch: JoinedBatch, fields: Sequence[Column], needed: Sequence[Column], spool: Spool[Events]
-) -> dict[Key, SplitReport]:
-    """Reads what the models need, and any other field as it comes. A record is never rejected for one of those."""
-    keys, time = batch.keyed_by(fields)
-    read = [name for column in needed for name in sources(column)]
-    others = [each for each in fields if each.name and not find_column(each.name, read)]
-    stored = [*needed, *surveyed_columns(others), *(_lenient(each) for each in others if each.dtype == "binary")]
-    columns = tuple(dict.fromkeys([*stored, *(each for own in keys.values() for each in own), time]))
-    attempt = loader.receive(batch.events, columns)
-    for rows in attempt.pieces(PIECE_ROWS, PIECE_BYTES):
-        arrays = dict(zip(columns, rows.columns, strict=True))
-        found = {own: fingerprints([arrays[each] for each in own]) for own in set(map(tuple, keys.values()))}
-        by_source = {name: found[tuple(own)] for name, own in keys.items()}
-        spool.add(Events(by_source, milliseconds(arrays[time]), {stored_name(each): arrays[each] for each in stored}))
-    return attempt.splits
-
-
-def _lenient(column: Column) -> Column:
-    return Column(column.name, column.dtype, column.shape, loose=True, lenient=True)
