@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ from pyspark.sql import SparkSession
 
 from benchmarks import rival
 from benchmarks.pages import Result, table
-from benchmarks.streams import RETAIL, STREAMS, Stream, retail
+from benchmarks.streams import RETAIL, STREAMS, Late, Stream, retail
 
 
 def streamfit(*arguments: object) -> str:
@@ -18,12 +19,25 @@ def streamfit(*arguments: object) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def _take_apart(late: Late, folder: Path) -> None:
+    """Puts the two streams in the sample's place. The model's features stay those that `init` has chosen."""
+    shutil.rmtree(folder / "drops")
+    for name, rows in (("drops", late.events), ("labels", late.labels)):
+        (folder / name).mkdir()
+        rows.to_csv(folder / name / "all.csv", index=False)
+    job = (folder / "job.toml").read_text().replace("[features]", '[features]\nkey = "ignore"\ntime = "ignore"', 1)
+    labels = f'[labels]\npath = "labels"\nkey = "key"\ntime = "time"\nwindow = {late.window.total_seconds()}\n'
+    (folder / "job.toml").write_text(f"{job}\n{labels}")
+
+
 def our_scores(stream: Stream, folder: Path) -> dict[str, float]:
     stream.rows.to_csv(sample := folder / "sample.csv", index=False)
     print(streamfit("init", sample, "--label", "y", "--into", folder), flush=True)
+    if stream.late:
+        _take_apart(stream.late, folder)
     streamfit("train", folder / "job.toml", "--until-idle")
     status = json.loads(streamfit("status", folder / "job.toml", "--json"))
-    if status["rows"]["trained"] != len(stream.rows):
+    if not 0 <= len(stream.rows) - status["rows"]["trained"] <= status["rows"]["waiting"]:
         raise RuntimeError(f"Not every row was trained: {status['rows']}")
     return status["overall_scores"]
 

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import json
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -35,6 +36,25 @@ def _features(stream: Stream) -> pd.Series:
     return lines
 
 
+def _turns(stream: Stream) -> Iterator[tuple[range, range]]:
+    """The rows to score, and then the block to learn. With late labels, a block is learned when its last row is due."""
+    count, done = len(stream.rows), 0
+    for start in range(0, count, BLOCK):
+        block = range(start, min(start + BLOCK, count))
+        come = block.stop
+        if late := stream.late:
+            come = int(late.times.searchsorted(late.times[block[-1]] + late.window, "right"))
+        yield range(done, come), block
+        done = come
+
+
+def counted_rows(stream: Stream) -> slice:
+    """With late labels, streamfit scores no row before its first step, nor one whose window is still open."""
+    if not (late := stream.late):
+        return slice(None)
+    return slice(next(_turns(stream))[0].stop, int(late.times.searchsorted(late.times.max() - late.window)))
+
+
 def losses(stream: Stream, folder: Path) -> dict[str, float]:
     """For each setting, the log loss, or the mean squared error of a number. It learns the number standardised."""
     from vowpalwabbit import Workspace
@@ -49,11 +69,10 @@ def losses(stream: Stream, folder: Path) -> dict[str, float]:
         targets, task = classes + 1, f"--loss_function logistic --oaa {len(names)} --probabilities"
     lines, targets, is_scored = _features(stream).tolist(), list(targets), []
     with (data := folder / "rows.vw").open("w") as file:
-        for start in range(0, len(lines), BLOCK):  # a line with no label is only scored
-            block = lines[start : start + BLOCK]
-            file.writelines(f"{line}\n" for line in block)
-            file.writelines(f"{y} {line}\n" for y, line in zip(targets[start : start + BLOCK], block, strict=True))
-            is_scored += [True] * len(block) + [False] * len(block)
+        for scored, learned in _turns(stream):  # a line with no label is only scored
+            file.writelines(f"{lines[row]}\n" for row in scored)
+            file.writelines(f"{targets[row]} {lines[row]}\n" for row in learned)
+            is_scored += [True] * len(scored) + [False] * len(learned)
     # Its runs take longer than ours, and repeat exactly.
     key = hashlib.sha256(data.read_bytes() + repr((task, SETTINGS, version("vowpalwabbit"))).encode()).hexdigest()
     if (kept := PACKAGES / f"{key}.json").exists():
@@ -71,6 +90,6 @@ def losses(stream: Stream, folder: Path) -> dict[str, float]:
             chances = np.stack([1 - scores[0], scores[0]], axis=1)
         else:
             chances = scores.map(lambda text: float(text.partition(":")[2])).to_numpy()
-        found[setting] = float(-np.log(chances[np.arange(len(label)), classes].clip(1e-7)).mean())
+        found[setting] = float(-np.log(chances[np.arange(len(label)), classes].clip(1e-7))[counted_rows(stream)].mean())
     kept.write_text(json.dumps(found))
     return found

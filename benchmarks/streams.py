@@ -11,9 +11,22 @@ from pathlib import Path
 
 import pandas as pd
 
+from streamfit.cli.demo.flights import departures_and_arrivals
+
 PACKAGES = Path(__file__).parents[1] / ".cache" / "streams"
 RETAIL = "ONLINE_RETAIL"
 """The variable that names a CSV file of UCI's Online Retail, which no Python package holds."""
+
+
+@dataclass(frozen=True)
+class Late:
+    """The same rows as two streams, which have a `key` and a `time`. Each row is learned `window` after its event."""
+
+    events: pd.DataFrame
+    labels: pd.DataFrame
+    window: pd.Timedelta
+    times: pd.Series
+    """Of the events that get a label in time, which are the stream's `rows`."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,7 @@ class Stream:
     texts: tuple[str, ...] = ()
     times: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    late: Late | None = None
 
 
 def _from_r(name: str) -> pd.DataFrame:
@@ -39,6 +53,15 @@ def _labelled(rows: pd.DataFrame, label: pd.Series, *revealing: str) -> pd.DataF
 def flights() -> Stream:
     rows = pd.read_csv(str(files("streamfit.cli.demo") / "flights2013.csv.gz")).dropna(subset=["arr_delay"])
     return Stream(_labelled(rows, rows.arr_delay >= 15, "arr_delay"), ("month", "day", "carrier", "origin", "dest"))
+
+
+def flights_as_they_land() -> Stream:
+    events, labels = (each.rename(columns={"flight": "key"}) for each in departures_and_arrivals())
+    labels, window = _labelled(labels, labels.arr_delay >= 15, "arr_delay"), pd.Timedelta("12h")
+    rows = events.merge(labels, on="key", suffixes=("", "_landed"))
+    rows = rows[rows.time_landed - rows.time <= window].reset_index(drop=True)
+    late = Late(events, labels, window, rows.time)
+    return Stream(rows.drop(columns=["key", "time", "time_landed"]), flights().ids, late=late)
 
 
 def retail() -> Stream:
@@ -91,7 +114,7 @@ def hotel() -> Stream:
 
 
 STREAMS: dict[str, Callable[[], Stream]] = {
-    "Flights: late": flights,
+    "Flights: late, known after 12 hours": flights_as_they_land,
     "Online Retail: a dozen or more": retail,
     "Complete Journey: discounted": groceries,
     "MovieLens, ids alone: liked": liked,

@@ -19,7 +19,12 @@ services:
       KAFKA_LOG_DIRS: /var/lib/kafka/data
     volumes: ["kafka:/var/lib/kafka/data"]
     healthcheck:
-      test: [CMD, /opt/kafka/bin/kafka-topics.sh, --bootstrap-server, "kafka:9092", --create, --if-not-exists, --topic, clicks]
+      test:
+        - CMD-SHELL
+        - >-
+          for topic in impressions clicks; do
+          /opt/kafka/bin/kafka-topics.sh --bootstrap-server kafka:9092 --create --if-not-exists --topic $$topic || exit 1;
+          done
       interval: 15s
       retries: 10
 

@@ -46,6 +46,7 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
     quiet = f"{level('seconds_since_last_data')} / {level('feed_timeout_seconds')}"
     phases = f"{rate('phase_seconds_sum', 'phase')} / {rate('phase_seconds_count', 'phase')}"
     rejected = f'sum(rate(streamfit_rows_total{{{JOB},outcome="rejected"}}[$__rate_interval])) / {rate("rows_total")}'
+    delays = rate("label_delay_seconds_bucket", "label, le")
     difference, bound = (level(f"challenger_loss_{each}", "model") for each in ("difference", "bound"))
     return {
         "Is the model keeping up?": [
@@ -97,8 +98,50 @@ def rows() -> dict[str, list[timeseries.Panel | stat.Panel]]:
                 {
                     "drift": level("drift"),
                     "batches held back": rate("held_batches_total", function="increase"),
+                    "batches of one class": rate("one_class_batches_total", function="increase"),
                     "far worse than the baseline": level("worse_than_baseline"),
                 },
+            ),
+        ],
+        "Are the labels coming?": [
+            graph(
+                "Waiting",
+                "short",
+                "Events that wait for their labels, and labels that wait for their events. Empty without [labels].",
+                {"events": level("waiting_events"), "labels: {{label}}": level("waiting_labels", "label")},
+            ),
+            graph(
+                "Match rate",
+                "percentunit",
+                "The share of recently closed windows that had a label.",
+                {"{{label}}": level("label_match_ratio", "label")},
+            ),
+            graph(
+                "Label delay",
+                "s",
+                "From an event to its label. If the upper line nears the window, labels are being lost as late.",
+                {f"{{{{label}}}}: {share:.0%}": f"histogram_quantile({share}, {delays})" for share in (0.5, 0.99)},
+            ),
+            graph(
+                "Label silence",
+                "s",
+                "How far the events' times are past the labels'. Windows do not close meanwhile.",
+                {
+                    "{{label}}": level("label_silence_seconds", "label"),
+                    "{{label}}: oldest event overdue": level("waiting_overdue_seconds", "label"),
+                },
+            ),
+            graph(
+                "Label lag",
+                "s",
+                "The age of the oldest label that no commit has read. A gap means that it could not be measured.",
+                {"{{label}}": level("label_lag_seconds", "label")},
+            ),
+            graph(
+                "Labels a second",
+                "short",
+                "By what became of them.",
+                {"{{label}}: {{outcome}}": rate("labels_total", "label, outcome")},
             ),
         ],
         "Is a challenger better?": [

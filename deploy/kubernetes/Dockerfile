@@ -16,8 +16,8 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt /src \
 
 COPY --chmod=755 deploy/kubernetes/entrypoint.sh /opt/entrypoint.sh
 COPY deploy/kubernetes/driver.py /opt/streamfit/driver.py
-# Put your own job here.
-COPY examples/clicks/model.py examples/clicks/produce.py /opt/job/
+# Put your own builders and transforms here.
+COPY examples/clicks/produce.py /opt/job/
 
 ENV SPARK_HOME=/opt/spark PYSPARK_PYTHON=python3
 USER 185

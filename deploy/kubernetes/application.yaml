@@ -5,14 +5,22 @@ metadata:
 data:
   job.toml: |
     [model]
-    builder = "/opt/job/model.py:build"
+    builder = "streamfit.models:auto"
     label = "clicked"
 
     [source]
     kind = "kafka"
     format = "json"
     bootstrap_servers = "kafka:9092"
+    topics = ["impressions"]
+
+    [labels]
     topics = ["clicks"]
+    key = "impression_id"
+    time = { events = "shown_at", labels = "clicked_at" }
+    window = "5m"
+    default = 0
+    wait = "30s"
 
     [cluster]
     workers = 2

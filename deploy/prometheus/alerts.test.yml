@@ -222,3 +222,80 @@ tests:
             exp_annotations:
               summary: The model does far worse than predicting the label's running mean.
               runbook: docs/operations.md#streamfitworsethanbaseline
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_labels_silent{job="sick",label="y"}', values: 0x10 1x50}
+      - {series: 'streamfit_labels_silent{job="well",label="y"}', values: 0x58 1x2}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitLabelsSilent
+        exp_alerts:
+          - exp_labels: {job: sick, label: "y", severity: critical}
+            exp_annotations:
+              summary: Events flow and labels do not, so events are waiting.
+              runbook: docs/operations.md#streamfitlabelssilent
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_label_source_reachable{job="sick",label="y"}', values: 1x10 0x50}
+      - {series: 'streamfit_label_source_reachable{job="well",label="y"}', values: 1x60}
+      - {series: 'streamfit_label_lag_seconds{job="well",label="y"}', values: 5x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitLabelsUnread
+        exp_alerts:
+          - exp_labels: {job: sick, label: "y", severity: warning}
+            exp_annotations:
+              summary: The labels cannot be reached, or are over 15 minutes behind.
+              runbook: docs/operations.md#streamfitlabelsunread
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_waiting_overdue_seconds{job="sick",label="y"}', values: 0+120x60}
+      - {series: 'streamfit_waiting_overdue_seconds{job="well",label="y"}', values: 30x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitWaitingOverdue
+        exp_alerts:
+          - exp_labels: {job: sick, label: "y", severity: warning}
+            exp_annotations:
+              summary: Events are waiting over an hour longer than intended.
+              runbook: docs/operations.md#streamfitwaitingoverdue
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_label_match_ratio{job="sick",label="y"}', values: 0.2x40 0.02x20}
+      - {series: 'streamfit_label_match_ratio{job="well",label="y"}', values: 0.2x40 0.15x20}
+      - {series: 'streamfit_labels_total{job="well",label="y",outcome="unmatched"}', values: 0+1x60}
+      - {series: 'streamfit_labels_total{job="well",label="y",outcome="matched"}', values: 0+100x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitMatchRateLow
+        exp_alerts:
+          - exp_labels: {job: sick, label: "y", severity: warning}
+            exp_annotations:
+              summary: Half as many events as usual get a label, or most labels find no event.
+              runbook: docs/operations.md#streamfitmatchratelow
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_labels_total{job="sick",label="y",outcome="late"}', values: 0+30x60}
+      - {series: 'streamfit_labels_total{job="sick",label="y",outcome="matched"}', values: 0+100x60}
+      - {series: 'streamfit_labels_total{job="well",label="y",outcome="late"}', values: 0+1x60}
+      - {series: 'streamfit_labels_total{job="well",label="y",outcome="matched"}', values: 0+100x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitLabelsLate
+        exp_alerts:
+          - exp_labels: {job: sick, label: "y", severity: warning}
+            exp_annotations:
+              summary: Over a tenth of the labels come after their window.
+              runbook: docs/operations.md#streamfitlabelslate
+  - interval: 1m
+    input_series:
+      - {series: 'streamfit_one_class_batches_total{job="sick"}', values: 0+1x60}
+      - {series: 'streamfit_one_class_batches_total{job="well"}', values: 3x60}
+    alert_rule_test:
+      - eval_time: 60m
+        alertname: StreamfitOneClassBatches
+        exp_alerts:
+          - exp_labels: {job: sick, severity: warning}
+            exp_annotations:
+              summary: Batches hold one class each, so the model learns whichever came last.
+              runbook: docs/operations.md#streamfitoneclassbatches

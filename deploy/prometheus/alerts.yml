@@ -104,3 +104,52 @@ groups:
         annotations:
           summary: The published model is six hours behind the committed one.
           runbook: docs/operations.md#streamfitpublishedmodelstale
+      - alert: StreamfitLabelsSilent
+        expr: max by (job, label) (streamfit_labels_silent) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: Events flow and labels do not, so events are waiting.
+          runbook: docs/operations.md#streamfitlabelssilent
+      - alert: StreamfitLabelsUnread
+        expr: |-
+          max by (job, label) (streamfit_label_source_reachable) == 0
+          or max by (job, label) (streamfit_label_lag_seconds) > 900
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The labels cannot be reached, or are over 15 minutes behind.
+          runbook: docs/operations.md#streamfitlabelsunread
+      - alert: StreamfitWaitingOverdue
+        expr: max by (job, label) (streamfit_waiting_overdue_seconds) > 3600
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Events are waiting over an hour longer than intended.
+          runbook: docs/operations.md#streamfitwaitingoverdue
+      - alert: StreamfitMatchRateLow
+        expr: |-
+          max by (job, label) (streamfit_label_match_ratio)
+            < 0.5 * avg_over_time((max by (job, label) (streamfit_label_match_ratio))[1d:5m])
+          or sum by (job, label) (rate(streamfit_labels_total{outcome="unmatched"}[30m]))
+            / sum by (job, label) (rate(streamfit_labels_total[30m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Half as many events as usual get a label, or most labels find no event.
+          runbook: docs/operations.md#streamfitmatchratelow
+      - alert: StreamfitLabelsLate
+        expr: |-
+          sum by (job, label) (rate(streamfit_labels_total{outcome="late"}[30m]))
+          / sum by (job, label) (rate(streamfit_labels_total{outcome=~"late|matched"}[30m])) > 0.1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Over a tenth of the labels come after their window.
+          runbook: docs/operations.md#streamfitlabelslate
+      - alert: StreamfitOneClassBatches
+        expr: sum by (job) (increase(streamfit_one_class_batches_total[30m])) > 1
+        labels: {severity: warning}
+        annotations:
+          summary: Batches hold one class each, so the model learns whichever came last.
+          runbook: docs/operations.md#streamfitoneclassbatches

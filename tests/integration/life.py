@@ -105,6 +105,7 @@ def live_a_life(make_trainer, checkpoint, folder, source, send, exclude):
         "trained": HISTORY + 4 * BATCH,
         "rejected": 0,
         "skipped": BATCH,
+        "waiting": 0,
     }
     assert [each["kind"] for each in status["changes"]] == [
         "retirement",

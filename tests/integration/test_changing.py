@@ -186,7 +186,7 @@ def test_a_replay_has_the_bits_of_a_run_without_the_input_and_challengers_change
     assert [each.tobytes() for each in weights(tmp_path / "bad-root")] == [
         each.tobytes() for each in weights(tmp_path / "good-root")
     ]
-    assert status["rows"] == {"read": 540, "trained": 360, "rejected": 0, "skipped": 180}
+    assert status["rows"] == {"read": 540, "trained": 360, "rejected": 0, "skipped": 180, "waiting": 0}
 
 
 @pytest.mark.long

@@ -66,7 +66,7 @@ def test_one_pass_over_fashion_mnist_on_two_gpu_executors_exports_a_good_model(s
         job.run("export", "saved")
 
         assert devices == {"0": 3, "1": 3}  # a supervisor, a template and a program on each
-        assert job.status()["rows"] == {"read": 60_000, "trained": 60_000, "rejected": 0, "skipped": 0}
+        assert job.status()["rows"] == {"read": 60_000, "trained": 60_000, "rejected": 0, "skipped": 0, "waiting": 0}
 
     pixels, labels = fashion.load("t10k")
     saved = tf.saved_model.load(str(tmp_path / "saved"))

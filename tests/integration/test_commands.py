@@ -85,7 +85,7 @@ def test_a_run_can_be_read_exported_and_stopped_from_outside(tmp_path):
         assert re.match(r"batch 1: 40 trained, 1 rejected .* rows/s  loss .*a\.csv, line 42", lines[1])
         wait_until(lambda: are_gone(family))
         assert job.status() == running
-        assert running["rows"] == {"read": 41, "trained": 40, "rejected": 1, "skipped": 0}
+        assert running["rows"] == {"read": 41, "trained": 40, "rejected": 1, "skipped": 0, "waiting": 0}
         assert [each["commit"] for each in json.loads(job.run("history", "--json"))] == [1]
 
         # The stop was for that run alone.
@@ -224,8 +224,11 @@ def test_unusable_input_exits_2_with_the_columns_in_a_json_log(tmp_path):
 def test_the_demo_learns_the_flights_and_leaves_a_template(tmp_path):
     output = Run([sys.executable, "-m", "streamfit", "demo"], tmp_path).finish()
 
-    assert "Trained on 327,346 flights; 9,430 had no arrival time" in output
-    assert float(re.search(r"Progressive AUC: (\S+)", output)[1]) > 0.75
+    counts = re.search(r"Trained on (\S+) flights; (\S+) did not land in time, and (\S+) still wait", output).groups()
+    assert sum(int(each.replace(",", "")) for each in counts) == 336_776
+    auc, calibration = map(float, re.search(r"AUC at departure: (\S+), with calibration (\S+)", output).groups())
+    assert 0.65 < auc < 0.75  # it would be higher if a flight's neighbours were learned before they had landed
+    assert calibration == pytest.approx(1, abs=0.1)
     assert {"job.toml", "model.py", "late.keras"} <= {each.name for each in (tmp_path / "streamfit-demo").iterdir()}
 
 

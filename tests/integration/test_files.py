@@ -202,7 +202,7 @@ def test_a_transform_makes_columns_and_rejects_keep_their_origin(train_backlog, 
     status = train_backlog(source={"format": "parquet", "transform": transform}, workers=2)
 
     assert tallies(checkpoint) == Counter(2 * each for each in range(50) if each != 3)
-    assert status["rows"] == {"read": 51, "trained": 49, "rejected": 2, "skipped": 0}
+    assert status["rows"] == {"read": 51, "trained": 49, "rejected": 2, "skipped": 0, "waiting": 0}
     assert {each["origin"].rpartition(os.sep)[2] for each in rejects(checkpoint)} == {
         "a.parquet, record 41",
         "c.parquet",

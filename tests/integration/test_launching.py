@@ -42,7 +42,7 @@ def test_init_writes_a_job_that_is_submitted_to_a_standalone_cluster_and_learns(
     (batch,) = [
         line for line in map(json.loads, filter(lambda each: each[:1] == "{", output.splitlines())) if "rows" in line
     ]
-    assert batch["rows"] == {"trained": 19_999, "rejected": 0, "skipped": 0}
+    assert batch["rows"] == {"trained": 19_999, "rejected": 0, "skipped": 0, "waiting": 0}
     assert len(output.splitlines()) < 15, output
     assert batch["scores"]["accuracy"] > 0.6
     assert any(app["name"] == "streamfit job" for app in standalone.report()["completedapps"])

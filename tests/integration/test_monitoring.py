@@ -16,7 +16,7 @@ import pytest
 import streamfit
 from streamfit.cli.targets import targets
 from streamfit.engine.policies import comparison
-from tests.integration.harness import REPOSITORY, Job, await_rows, examples, json_lines, node_processes
+from tests.integration.harness import REPOSITORY, Job, await_rows, examples, node_processes
 from tests.services.prometheus import Prometheus, program
 from tests.support import wait_until
 
@@ -40,11 +40,14 @@ def run(spark, kafka, tmp_path_factory):
     def produce():
         for seed in range(10**9):
             x, y = examples(200, seed)
-            kafka.produce(topic, [*json_lines(x, y > 0).encode().splitlines(), MARKUP, b'{"y": 1}'])
+            events = [{"id": f"{seed}-{row}", "x": each} for row, each in enumerate(x.tolist())]
+            kafka.produce(topic, [*(json.dumps(each).encode() for each in events), MARKUP, b'{"id": "none"}'])
+            kafka.produce(clicks, [json.dumps({"id": f"{seed}-{row}"}).encode() for row in (y > 0).nonzero()[0]])
             if finished.wait(0.5):
                 return
 
     folder, topic, finished = tmp_path_factory.mktemp("watched"), kafka.create_topic(), threading.Event()
+    clicks = kafka.create_topic()
     producer = threading.Thread(target=produce)
     producer.start()
     paths = {"checkpoint": folder / "checkpoint", "publish": folder / "served", "metrics_tensorboard": folder / "board"}
@@ -52,8 +55,9 @@ def run(spark, kafka, tmp_path_factory):
     try:
         with pytest.MonkeyPatch.context() as patch, streamfit.Trainer(spark, with_ids, **settings, **paths) as trainer:
             patch.setattr(comparison, "FEWEST_BLOCKS", 2)
-            trainer.attach(source={"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"})
-            await_rows(trainer, 1)
+            source = {"bootstrap_servers": kafka.address, "topics": [topic], "format": "json"}
+            trainer.attach(source=source, labels={"topics": [clicks], "key": "id", "window": "5s", "default": 0})
+            wait_until(lambda: trainer.await_termination(timeout=0) or trainer.status()["scores"])
             yield trainer, folder
             trainer._service.stop(is_forced=True)  # spares the last export
     finally:
@@ -146,6 +150,7 @@ def test_the_page_draws_live_charts_needs_nothing_outside_and_keeps_records_as_t
         expect(page.locator("#rejects tbody tr", has_text="malformed").first).to_contain_text(MARKUP.decode())
         expect(page.locator("#rejects tbody")).to_contain_text("missing_value")
         expect(page.locator("#facts")).to_contain_text("1 of 1")
+        expect(page.locator("#facts")).to_contain_text(re.compile(r"Waiting[\d,]+Labelled: y[\d.]+%"))
         expect(page.locator("svg path[d*=L]")).to_have_count(4)
         newest = page.locator("#commits tbody td").first
         expect(newest).not_to_have_text(newest.inner_text())

@@ -50,5 +50,5 @@ def test_a_model_is_fed_a_partition_column_and_a_label_from_folders(spark, train
 
     status = train_backlog(source={"format": "parquet"})
 
-    assert status["rows"] == {"read": 8, "trained": 8, "rejected": 0, "skipped": 0}
+    assert status["rows"] == {"read": 8, "trained": 8, "rejected": 0, "skipped": 0, "waiting": 0}
     assert tallies(checkpoint) == Counter(dict.fromkeys(range(4), 2))

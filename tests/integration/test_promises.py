@@ -22,7 +22,7 @@ def test_every_row_is_trained_once_whatever_the_sizes_of_the_batches(train_backl
     status = train_backlog(workers=workers, source={"max_files_per_batch": 3})
 
     assert tallies(checkpoint) == Counter(range(1043))
-    assert status["rows"] == {"read": 1043, "trained": 1043, "rejected": 0, "skipped": 0}
+    assert status["rows"] == {"read": 1043, "trained": 1043, "rejected": 0, "skipped": 0, "waiting": 0}
     assert (status["batches"], status["steps"]) == (4, 32 + 1 + 0 + 2)
 
 
@@ -109,7 +109,7 @@ def test_an_update_that_overflows_is_dropped_and_counted(train_backlog, drops, c
 
     status = train_backlog(build, {"format": "json", "max_files_per_batch": 1}, workers=2, xla=True)
 
-    assert status["rows"] == {"read": 192, "trained": 128, "rejected": 0, "skipped": 64}
+    assert status["rows"] == {"read": 192, "trained": 128, "rejected": 0, "skipped": 64, "waiting": 0}
     assert status["steps"] == 4
     assert all(np.isfinite(tensor).all() for tensor in committed(checkpoint)[1].values())
 

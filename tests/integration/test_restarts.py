@@ -55,7 +55,7 @@ def test_damaged_tensors_are_refused_until_a_rollback_accepts_the_loss(train_bac
     status = train_backlog()
 
     assert tallies(checkpoint) == Counter([*range(20), *range(30, 40)])
-    assert status["rows"] == {"read": 40, "trained": 30, "rejected": 0, "skipped": 10}
+    assert status["rows"] == {"read": 40, "trained": 30, "rejected": 0, "skipped": 10, "waiting": 0}
 
 
 @pytest.mark.parametrize("goes_through", [False, True], ids=["refused", "outcome-unknown"])

@@ -37,7 +37,9 @@ def test_every_command_of_the_page_does_what_it_says(tmp_path, drops, checkpoint
             output += Run([sys.executable, "-m", *command], tmp_path).finish()
 
     status = store_at(checkpoint).head().status()
-    assert status["rows"] == {"read": 8 * ROWS, "trained": 7 * ROWS, "rejected": 0, "skipped": ROWS}, json.dumps(status)
+    assert status["rows"] == {"read": 8 * ROWS, "trained": 7 * ROWS, "rejected": 0, "skipped": ROWS, "waiting": 0}, (
+        json.dumps(status)
+    )
     assert [each["kind"] for each in status["changes"]] == ["migration", "replay", "promotion"]
     assert {name: each["role"] for name, each in status["models"].items()} == {
         "faster": "champion",

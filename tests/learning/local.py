@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from streamfit.learning.binding import bind
 from streamfit.learning.collectives import Group
+from streamfit.learning.late_labels import with_late_labels
 from streamfit.learning.learner import Learner
 from streamfit.learning.models import build_model, takes_features
 from streamfit.learning.packing import column_specs, model_inputs, to_columns
@@ -38,7 +39,7 @@ class _InProcess(Training):
             def build(self):
                 return False
 
-            def bind(self, fields, features):
+            def bind(self, fields, features, late):
                 return job.learner, BoundModel(job.signature, job.learner.record)
 
             def warm_start(self, keras_file):
@@ -58,7 +59,7 @@ class _InProcess(Training):
 class LocalJob:
     """One worker's job. Records are dictionaries, as JSON would give them."""
 
-    def __init__(self, builder, sample, previous=None, **keywords):
+    def __init__(self, builder, sample, previous=None, late=None, **keywords):
         """`previous` are the features of a model that this one is to be migrated from."""
         self._all_settings = settings(**keywords)
         self.builder, self.settings = builder, self._all_settings.model
@@ -70,6 +71,7 @@ class LocalJob:
             else None
         )
         self.model, self.signature = bind(self._build(), self._build, columns, self.settings, self.features)
+        self.signature = with_late_labels(self.signature, late) if late else self.signature
 
     def _build(self):
         return build_model(self.builder, self.settings, self.features)

@@ -68,7 +68,8 @@ def test_pieces_keep_their_bounds_both_ways_and_large_ones_are_cut(monkeypatch):
     with serving({Send: lambda _, pieces: held.extend(map(bytes, pieces)), Fetch: lambda _: held}) as client:
         client.upload(Send(), [b"ab", b"", b"cdefg", memoryview(np.array([1], "<i2"))])
 
-        assert list(client.download(Fetch())) == held == [b"ab", b"", b"cdef", b"g", b"\1\0"]
+        assert held == [b"ab", b"", b"cdef", b"g", b"\1\0"]
+        assert list(client.download(Fetch())) == [b"ab", b"", b"cdef", b"", b"g", b"\1\0"]  # a short one ends each
 
 
 def failing_pieces(*_):

@@ -88,9 +88,8 @@ class RangeLog:
             self._root.delete(self._name(segment))
         loose = takewhile(lambda each: each[0].first == each[0].last, zip(chain[::-1], contents[::-1], strict=True))
         self._loose = list(loose)[::-1]
-        if (
-            since and not head.lists_files
-        ):  # earlier ranges are not needed, and runs may be too short ever to reach `tidy`
+        # Earlier ranges are not needed, and runs may be too short ever to reach `tidy`.
+        if since and not (head.backfill or any(each.lists_files for each in head.labels.values())):
             with suppress(OSError):
                 self._expire(head.generation)
         return [each for each in ranges if each.next_batch > since]

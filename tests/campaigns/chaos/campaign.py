@@ -46,7 +46,7 @@ def run_campaign(spark, servers, folder, source, faults, random):
     wrong = Counter(counts[each] for each in {*range(rows), *counts} if counts[each] != (each < rows))
     assert not wrong, f"of {rows} rows, this many were not trained once, by times trained: {dict(wrong)}"
     found = store.head().status()
-    assert found["rows"] == {"read": rows, "trained": rows, "rejected": 0, "skipped": 0}
+    assert found["rows"] == {"read": rows, "trained": rows, "rejected": 0, "skipped": 0, "waiting": 0}
 
     with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
         job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)

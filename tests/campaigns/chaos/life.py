@@ -30,7 +30,13 @@ def run_life(spark, servers, folder, source, random):
         bits = [[each.tobytes() for each in weights(store, model)] for store in stores]
         assert bits[0] == bits[1], f"the weights of {model} are not those of a run without faults"
     found, wanted = (store.head().status() for store in stores)
-    assert found["rows"] == {"read": BATCHES * ROWS, "trained": len(expected), "rejected": 0, "skipped": ROWS}
+    assert found["rows"] == {
+        "read": BATCHES * ROWS,
+        "trained": len(expected),
+        "rejected": 0,
+        "skipped": ROWS,
+        "waiting": 0,
+    }
     assert [each["kind"] for each in found["changes"]] == ["promotion", "migration", "replay"]
     assert (found["champion"], found["steps"]) == ("twin", wanted["steps"])
     print(f"{source}: killed at the seam, in a promotion, a migration and a replay; weights as without faults")

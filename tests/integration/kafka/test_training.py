@@ -163,7 +163,7 @@ def test_a_secured_topic_goes_through_two_workers_to_hdfs_and_survives_a_kill(sp
 
         exposed += [first.output, job.run("train", "--until-idle")]
 
-        assert job.status()["rows"] == {"read": 3000, "trained": 3000, "rejected": 0, "skipped": 0}
+        assert job.status()["rows"] == {"read": 3000, "trained": 3000, "rejected": 0, "skipped": 0, "waiting": 0}
     assert tallies(store) == Counter(range(3000))
     exposed += [store.root.read(name).decode("latin-1") for name in store.root.walk()]
     assert not [secret for secret in secrets_of(kafka) if any(secret in text for text in exposed)]

@@ -19,7 +19,7 @@ def after(head, steps=0, dropped=0, rejected=0):
 def test_every_row_is_in_the_account():
     head = after(after(NOTHING, steps=3, rejected=2), steps=1, dropped=1, rejected=1)
 
-    assert head.status()["rows"] == {"read": 53, "trained": 40, "rejected": 3, "skipped": 10}
+    assert head.status()["rows"] == {"read": 53, "trained": 40, "rejected": 3, "skipped": 10, "waiting": 0}
     assert (head.batches, head.steps, head.causes) == (2, 4, {"malformed": 3})
 
 

@@ -3,6 +3,6 @@
 from typing import Any
 
 
-def prepare(flights: Any) -> Any:
-    """Runs in Spark, on each micro-batch. A cancelled flight gets no label, so it is rejected."""
-    return flights.withColumn("late", flights.arr_delay >= 15)
+def prepare(arrivals: Any) -> Any:
+    """Runs in Spark, on each micro-batch of labels."""
+    return arrivals.withColumn("late", arrivals.arr_delay >= 15)
