@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -84,6 +85,13 @@ class JoinSettings(Section):
     @classmethod
     def _give_to_both(cls, value: Any) -> Any:
         return value if isinstance(value, Mapping | Sides) else {"events": value, "labels": value}
+
+    @field_validator("default", "value")
+    @classmethod
+    def _require_finite(cls, value: Scalar | None) -> Scalar | None:
+        if isinstance(value, float) and not math.isfinite(value):
+            raise ValueError("should be finite. Leave `default` out to skip the events that get no label")
+        return value
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

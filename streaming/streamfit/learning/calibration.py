@@ -58,7 +58,7 @@ class Calibration:
     def of(self, sums: Sequence[Tensor]) -> dict[str, float]:
         """Takes the values of `variables`. An output whose labels were all no has no calibration."""
         pairs = zip(self.names, (np.asarray(each, np.float64) for each in sums), strict=True)
-        return {name: each[_PREDICTED] / each[_LABELLED] for name, each in pairs if each[_LABELLED] > 0}
+        return {name: float(each[_PREDICTED] / each[_LABELLED]) for name, each in pairs if each[_LABELLED] > 0}
 
     def add(self, sums: Sequence[Tensor], rows: int) -> tuple[Mapping[str, dict[str, float]], dict[str, LabelCount]]:
         """As `Scores.add`. It also counts each output's labels."""

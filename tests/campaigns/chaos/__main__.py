@@ -14,6 +14,7 @@ from tests.campaigns.chaos.life import run_life
 from tests.campaigns.chaos.subject import PHASES
 from tests.services import Hdfs, Kafka, Standalone
 
+SOURCES = ("files", "kafka", "labels")
 READER = {"spark.master": "local[1]", "spark.ui.enabled": "false", "spark.driver.bindAddress": "127.0.0.1"}
 
 
@@ -21,7 +22,7 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="python -m tests.campaigns.chaos")
     parser.add_argument("--faults", type=int, default=50, help="for each source")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--source", choices=("files", "kafka"), action="append")
+    parser.add_argument("--source", choices=SOURCES, action="append")
     return parser.parse_args()
 
 
@@ -45,12 +46,13 @@ def main():
         spark_session(READER, verbose=False) as spark,
     ):
         servers = Servers(standalone, hdfs, kafka)
-        for source in options.source or ("files", "kafka"):
+        for source in options.source or SOURCES:
             random = Random(f"{options.seed} {source}")
             faults = draw(random, options.faults, source)
             if faults:
                 hits += run_campaign(spark, servers, folder / source, source, faults, random)
-            run_life(spark, servers, folder / f"{source}-life", source, random)
+            if source != "labels":
+                run_life(spark, servers, folder / f"{source}-life", source, random)
     if hits:
         report(hits)
     shutil.rmtree(folder)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from streamfit.store.reader import Store
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.campaigns.chaos.faults import Fault, inflict
-from tests.campaigns.chaos.streams import ROWS, Drops, Topic
+from tests.campaigns.chaos.streams import ROWS, Drops, Topic, TwoTopics
 from tests.campaigns.chaos.subject import Subject, make_job
 from tests.integration.harness import tallies, weights
 from tests.services import Hdfs, Kafka, Standalone
@@ -23,7 +23,9 @@ class Servers:
 
 def run_campaign(spark, servers, folder, source, faults, random):
     """Returns the faults with the phases that they hit. `spark` only reads HDFS."""
-    stream = Topic(servers.kafka) if source == "kafka" else Drops(folder / "drops")
+    stream = (
+        Drops(folder / "drops") if source == "files" else {"kafka": Topic, "labels": TwoTopics}[source](servers.kafka)
+    )
     disturbed, undisturbed = (f"{servers.hdfs.uri}/{uuid.uuid4().hex}" for _ in range(2))
     hits = []
     with make_job(folder / "disturbed", servers.standalone, stream, disturbed) as job:
@@ -42,19 +44,24 @@ def run_campaign(spark, servers, folder, source, faults, random):
 
     store = Store(open_folder(disturbed, spark.sparkContext))
     rows = stream.batches * ROWS
-    counts = tallies(store)
-    wrong = Counter(counts[each] for each in {*range(rows), *counts} if counts[each] != (each < rows))
+    counts, due = tallies(store), stream.closed if stream.labels else rows
+    wrong = Counter(counts[each] for each in {*range(rows), *counts} if counts[each] != (each < due))
     assert not wrong, f"of {rows} rows, this many were not trained once, by times trained: {dict(wrong)}"
     found = store.head().status()
-    assert found["rows"] == {"read": rows, "trained": rows, "rejected": 0, "skipped": 0, "waiting": 0}
+    assert found["rows"] == {"read": rows, "trained": due, "rejected": 0, "skipped": 0, "waiting": rows - due}
+    reference = Store(open_folder(undisturbed, spark.sparkContext))
+    if stream.labels:
+        closed = found["labels"]["y"]["events"]
+        assert (closed["labelled"], closed["unlabelled"]) == ((due + 1) // 2, due // 2), f"labels were lost: {closed}"
+        for name in store.root.names("ranges/0"):  # how two topics fall into batches depends on when they are read
+            reference.root.create(f"ranges/0/{name}", store.root.read(f"ranges/0/{name}"))
 
     with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
         job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)
-    reference = Store(open_folder(undisturbed, spark.sparkContext))
     wanted = reference.head().status()
     bits = [[each.tobytes() for each in weights(place)] for place in (store, reference)]
     assert bits[0] == bits[1], "the weights are not those of a run without faults"
-    for key in ("batches", "steps", "recent_scores", "drift_alarms"):
+    for key in ("batches", "steps", "recent_scores", "drift_alarms", "labels"):
         assert found[key] == wanted[key], f"{key} is {found[key]}, and without faults {wanted[key]}"
-    print(f"{source}: {rows:,} rows in {stream.batches} batches, each trained once; weights as without faults")
+    print(f"{source}: {due:,} rows in {stream.batches} batches, each trained once; weights as without faults")
     return hits

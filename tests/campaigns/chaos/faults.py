@@ -19,7 +19,7 @@ class Fault:
 
 def draw(random, count, source):
     """Goes through every kind of fault, in a random order, before any comes again; likewise the phases."""
-    targets = ["driver", "jvm", "node", "executor", "namenode"] + ["broker"] * (source == "kafka")
+    targets = ["driver", "jvm", "node", "executor", "namenode"] + ["broker"] * (source != "files")
     kinds = [*itertools.product(("kill", "freeze"), targets), ("replace", "driver")]
     kinds += [("delete", "spark-checkpoint"), ("kill", "driver-and-spark-checkpoint")]
     laps = (random.sample(kinds, len(kinds)) for _ in itertools.count())

@@ -1,5 +1,7 @@
 """Sources whose micro-batches are fixed, however late they are read."""
 
+import json
+
 from tests.integration.harness import drop, examples, json_lines
 from tests.services import spark_kafka_jars
 
@@ -11,6 +13,8 @@ def batch_text(number):
 
 
 class Drops:
+    labels = None
+
     def __init__(self, folder):
         self._folder = folder
         folder.mkdir(parents=True)
@@ -23,6 +27,8 @@ class Drops:
 
 
 class Topic:
+    labels = None
+
     def __init__(self, kafka, name=None):
         self._kafka = kafka
         self._topic = kafka.create_topic(name)
@@ -39,4 +45,35 @@ class Topic:
         """In one request, so that Spark never sees a part of it."""
         messages = batch_text(self.batches).encode().splitlines()
         self._kafka.produce(self._topic, messages, linger_ms=30_000, batch_size=1 << 19)
+        self.batches += 1
+
+
+class TwoTopics(Topic):
+    """An event each second. Every second one gets a label, which comes on another topic with the next batch."""
+
+    WINDOW = 600
+
+    def __init__(self, kafka):
+        super().__init__(kafka)
+        self._labels = kafka.create_topic(partitions=2)
+        self.labels = {"topics": [self._labels], "key": "id", "time": "time", "time_unit": "s", "default": 0}
+        self.labels |= {"window": self.WINDOW, "tolerance": 1, "close_when_idle": False}
+        for _ in range(2):  # so that the next is trained
+            self.add_batch()
+
+    @property
+    def closed(self):
+        """The events whose windows the clocks have passed. Each clock is that of its stream's third last record."""
+        return self.batches * ROWS - 3 - self.WINDOW - 1
+
+    def add_batch(self):
+        ids = range(self.batches * ROWS, (self.batches + 1) * ROWS)
+        x, y = examples(ROWS, self.batches)
+        events = [{"id": id_, "time": id_, "x": row} for id_, row in zip(ids, x.tolist(), strict=True)]
+        labels = [{"id": id_ - ROWS, "time": id_ + 1, "y": value} for id_, value in zip(ids, y.tolist(), strict=True)][
+            ::2
+        ]
+        sends = [(self._topic, events, 0), (self._labels, labels, self.batches % 2)]
+        for topic, records, partition in sends[:: -1 if self.batches % 3 else 1]:
+            self._kafka.produce(topic, [json.dumps(each).encode() for each in records], partition)
         self.batches += 1

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import psutil
 
+from tests.campaigns.chaos.streams import ROWS
 from tests.integration.harness import Job, scrape
 from tests.support import are_gone, wait_until
 
@@ -20,8 +21,10 @@ def make_job(folder, standalone, stream, checkpoint):
         model={"deterministic": True, "xla": "auto"},
         source=stream.settings,
         cluster={"workers": 2, "stall_timeout": "30s", "max_retries": 200},
-        checkpoint={"path": checkpoint, "keep": 2, "keep_older": 0},
+        # The first commit keeps the whole range log, from which a joined job's batches are made again.
+        checkpoint={"path": checkpoint, "keep": 1000 if stream.labels else 2, "keep_older": 0},
         spark=standalone.conf(2),
+        **({"labels": stream.labels} if stream.labels else {}),
     )
 
 
@@ -64,9 +67,9 @@ class Subject:
         def caught_up():
             with suppress(OSError, KeyError):  # counters are absent until the checkpoint is read
                 metrics = scrape(url)
-                return (
-                    metrics["streamfit_batches_total"] >= self._stream.batches and metrics["streamfit_state{waiting}"]
-                )
+                rows = metrics["streamfit_rows_total{trained}"] + metrics.get("streamfit_waiting_events", 0)
+                is_read = rows >= self._stream.batches * ROWS and not metrics.get("streamfit_label_lag_seconds{y}")
+                return is_read and metrics["streamfit_state{waiting}"]
 
         self.run.wait_for(lambda: caught_up() or time.sleep(0.2), HEAL_SECONDS)
 

@@ -54,6 +54,8 @@ class DirectoryLagProbe:
         now = time.time()
         waiting, ignored = {}, {}
         files, deferred = self._folder.walk(), set(head.deferred)
+        if not files and self._folder.info("") is None:
+            raise FileNotFoundError(f"{self._folder.uri} does not exist any more.")
         for name, info in files.items():
             if name in deferred:
                 waiting[name] = info
