@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,7 @@ from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import EmptyBatch
 from streamfit.sources.joined_batch import WAITING_EVENTS, JoinedBatch
 from streamfit.store.manifest import NOTHING, Manifest, Rows
-from streamfit.store.waiting import JoinState
+from streamfit.store.waiting import BEFORE_ALL, JoinState
 from streamfit_connectors.records.arrays import element_type
 from streamfit_connectors.records.contract import Column
 
@@ -168,6 +169,13 @@ class JoinedAttempt(ExitStack):
                     join.on_silence
                 ]
                 found.append(f"no label {each.source.name!r} has come {last}, so events {effect}")
+            known = each.state.silences.spans
+            for span in (new for new in now.silences.spans if not any(old[0] <= new[0] < old[1] for old in known)):
+                since = "before" if span[0] == BEFORE_ALL else f"between {_spell_time(span[0])} and"
+                found.append(
+                    f"no label {each.source.name!r} is dated {since} {_spell_time(span[1])}, so the events of that "
+                    "time are skipped, and not learned as the `default`. If such a gap is normal, raise `max_silence`."
+                )
         return found
 
     def _learn(self, join: Join, trainer: SplitTrainer, purpose: Purpose) -> None:
@@ -253,6 +261,10 @@ class JoinedAttempt(ExitStack):
 
     def _spool(self) -> Spool[Any]:
         return self.enter_context(closing(Spool[Any](self._files.folder)))
+
+
+def _spell_time(milliseconds: int) -> str:
+    return datetime.fromtimestamp(milliseconds // 1000, UTC).isoformat()
 
 
 class _Unfit(EmptyBatch):

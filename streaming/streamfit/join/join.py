@@ -100,6 +100,7 @@ class Join:
                 own.state = own.state.model_copy(update={"clock": clock.moved(own.state.clock, True)})
             share = min((own.labels.counts["read"] - own.labels.counts["rejected"]) / max(self._state.events, 1), 1)
             own.watermark = Watermark(own.join, (events, own.state.clock), (look, heard), self.events, share)
+            own.find_silences(self.events, self._state.events, self._is_at_end)
 
     def has_due(self) -> bool:
         return bool(self._due())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -83,15 +83,17 @@ class Labels:
         )
         return np.all([flags(pc.equal(each, value)) for each, value in zip(values.values(), own, strict=True)], axis=0)
 
-    def late_positives(self, part: Part, span: range, events: Sequence[Part], since: float) -> Iterator[pa.RecordBatch]:
-        """The events from `since` on that are learned without these labels, each with its label's time and value."""
+    def late_positives(
+        self, part: Part, span: range, events: Sequence[Part], is_learned: Callable[[np.ndarray], np.ndarray]
+    ) -> Iterator[pa.RecordBatch]:
+        """The events that are learned without these labels, each with its label's time and value."""
         keys, times = self._keys_and_times(part, span)
         waiting = [each for each in events if each.cursor(self.closed) < each.count]
-        found = Matches(waiting, self.name, keys, max(times[0] - self._window, since), times[-1] + self._tolerance)
+        found = Matches(waiting, self.name, keys, times[0] - self._window, times[-1] + self._tolerance)
         if not len(found):
             return
         labels, places = self._first_labels(np.unique(keys)[found.groups], found.times)
-        is_own = labels.is_in(part, span)[places] & ~found.has_passed(self.closed)[:-1]
+        is_own = labels.is_in(part, span)[places] & ~found.has_passed(self.closed)[:-1] & is_learned(found.times)
         own, places = np.flatnonzero(is_own), places[is_own]
         label_times, values = labels.times[places], self._values(labels, places)
         is_missed = found.times[own] <= numbers(part.rows(), _MISSED)[labels.rows[places]]

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from streamfit.config.labels import LabelSource
+from streamfit.join import silences
 from streamfit.join.columns import ModelColumns
 from streamfit.join.corrections import Corrections
 from streamfit.join.files import PartFiles
@@ -20,7 +21,7 @@ from streamfit.join.lookup import uniform
 from streamfit.join.parts import KEY, TIME, Part, numbers
 from streamfit.join.watermarks import Watermark
 from streamfit.protocol.schema import late_share_column, weight_column
-from streamfit.store.waiting import DELAY_SECONDS, LabelState
+from streamfit.store.waiting import DELAY_SECONDS, LabelState, Silences
 from streamfit_connectors.records.arrays import arrow_type, pick
 from streamfit_connectors.records.contract import Column, Reject
 
@@ -103,16 +104,28 @@ class Lessons:
         """An earlier event may have had a label that is gone."""
         return -math.inf if self.state.forgotten_ms is None else self.state.forgotten_ms + self.join.tolerance_ms
 
+    def find_silences(self, events: Sequence[Part], events_read: int, is_at_end: bool) -> None:
+        """Their events must not get the `default`. A backlog's wait for a gap to be judged, as a live run's would."""
+        if self.join.default is None or self.join.on_silence == "default":
+            self.state = self.state.model_copy(update={"silences": Silences()})
+            return
+        clocks = (self.watermark.events, self.watermark.labels)
+        found, undecided = silences.advanced(
+            self.state.silences, self.join, self.labels.parts, events, events_read, clocks
+        )
+        spans = tuple(each for each in found.spans if each[1] > self._known_from)
+        self.state = self.state.model_copy(update={"silences": found.model_copy(update={"spans": spans})})
+        self.watermark.held = math.inf if is_at_end else undecided
+
     def queue_corrections(self, events: Sequence[Part]) -> list[tuple[Part, int]]:
         """Returns how far each part of the labels has been looked at. Its cursor must wait for the release."""
         before, reached = self.watermark.before(self.join.window_ms) + self.join.window_ms, []
         for part in self.labels.parts:
             if span := part.due(CORRECTED, before):
                 reached.append((part, span.stop))
-                for rows in (
-                    () if self.join.wait is None else self.labels.late_positives(part, span, events, self._known_from)
-                ):
-                    self.corrections.add(rows)
+                if self.join.wait is not None:
+                    for rows in self.labels.late_positives(part, span, events, self._is_known):
+                        self.corrections.add(rows)
         return reached
 
     def release(self, rows: pa.RecordBatch, columns: ModelColumns) -> Release:
@@ -157,7 +170,7 @@ class Lessons:
     def close(self, rows: pa.RecordBatch, columns: ModelColumns) -> Closed:
         times, found = numbers(rows, TIME), self.labels.find(rows, is_whole=True)
         is_stale = times < self._known_from
-        is_open = ~is_stale & (times < self.watermark.unheard_from(self.join.window_ms))
+        is_open = self._is_known(times) & (times < self.watermark.unheard_from(self.join.window_ms))
         delays = np.sort(np.maximum(found.delays[is_open & found.has_label], 0))
         events, stale = int(is_open.sum()), int(is_stale.sum())
         counts = self.labels.counts
@@ -173,8 +186,12 @@ class Lessons:
         usable = np.flatnonzero(self._is_usable(times, found, self.join.window_ms))
         return Closed(self.labels.name, rows, self._labelled(rows, found.values, usable, columns, whole=False))
 
+    def _is_known(self, times: np.ndarray) -> np.ndarray:
+        """Whether each of these events would have its label here, if it got one."""
+        return (times >= self._known_from) & ~silences.is_silenced(self.state.silences, times)
+
     def _is_usable(self, times: np.ndarray, found: Found, age: int) -> np.ndarray:
-        is_known = (times >= self._known_from) & (times < self.watermark.unheard_from(age))
+        is_known = self._is_known(times) & (times < self.watermark.unheard_from(age))
         return is_known & (found.has_label | (self.join.default is not None))
 
     def _labelled(

@@ -35,6 +35,8 @@ class Watermark:
         self.silence_ms = int(max(self.events - since, 0))
         unanswered = sum(each.count - each.count_before(self.labels + 1) for each in events)
         self._is_suspect = unanswered * labels_per_event >= _OVERDUE_LABELS or (unanswered > 0 and not labels_per_event)
+        self.held = math.inf
+        """The labels' clock counts no further than this."""
         self._is_at_end = bool(looks[1] and looks[1].is_at_end)
         self.is_silent = self._is_at_end and (
             self.silence_ms > join.window_ms + join.tolerance_ms
@@ -46,7 +48,8 @@ class Watermark:
         is_overruled = self.is_silent and self._join.on_silence != "wait"
         has_ended = self._is_idle(age) and not (self.is_silent or self._is_suspect)
         events = math.inf if self._is_idle(age, sides=1) else self.events
-        return min(events, math.inf if is_overruled or has_ended else self.labels) - age - self._join.tolerance_ms
+        labels = math.inf if is_overruled or has_ended else min(self.labels, self.held)
+        return min(events, labels) - age - self._join.tolerance_ms
 
     def unheard_from(self, age: int) -> float:
         """Events from this time on are to be skipped, as their labels would have fallen into the silence."""

@@ -19,6 +19,8 @@ OF_EVENTS = ("labelled", "unlabelled", "stale", "silenced")
 """What an event's window closes with."""
 OF_RULES = ("repeated_key", "sampled_out", "corrected")
 """Further counts of events."""
+BEFORE_ALL = -(2**53)
+"""Stands for the time of a label before the first."""
 DELAY_SECONDS = (1, 10, 60, 300, 900, 3600, 3 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400, 30 * 86400)
 """`delay_under:N` counts the labelled events whose label took at most N seconds, and `delay_ms` sums the delays."""
 
@@ -51,6 +53,16 @@ class Clock(Record):
     """The same two, of what has been read since the source was last read to its end."""
 
 
+class Silences(Record):
+    """The gaps between one source's labels in which events should have had some."""
+
+    last_ms: int = BEFORE_ALL
+    labels: int = 0
+    """The gaps have been judged up to the label of that time, and there were so many labels."""
+    spans: tuple[tuple[int, int], ...] = ()
+    """The times of the labels before and after each."""
+
+
 class LabelState(Record):
     """The join with one source of labels."""
 
@@ -73,6 +85,7 @@ class LabelState(Record):
     silence_ms: int = 0
     """How far the events' times are past the labels'."""
     is_silent: bool = False
+    silences: Silences = Silences()
     overdue_ms: int = 0
     """How far the events' times are past the moment at which the oldest waiting one was to be learned."""
 

@@ -79,6 +79,45 @@ def test_on_silence_lets_the_events_go_on(join, way, trained, silenced):
     assert join.status()["events"]["silenced"] == silenced
 
 
+@pytest.mark.parametrize("wait", [None, 10])
+@pytest.mark.parametrize("lost", [range(1, 1500), range(300, 1500)], ids=["start", "middle"])
+def test_events_whose_labels_were_never_written_are_skipped_in_a_backlog_as_in_a_live_run(lost, wait, tmp_path):
+    labels = [each for each in clicks(2, 2000, delay=0) if int(each.key) not in lost]
+    labels += [Label("1490", START + 1520 * SECOND)]
+    live, backlog = (Joining(tmp_path / name, window=100, tolerance=1, default=0, wait=wait) for name in "ab")
+
+    backlog.batch(labels=labels, events_left=True)
+    for first in range(0, 2000, 25):
+        live.batch(events(first, first + 25), [each for each in labels if (each.time - START) // 25_000 * 25 == first])
+        backlog.batch(events(first, first + 25), events_left=first < 1975)
+
+    heard = [*range(1, lost.start - 1), *range(1500, 1893)]
+    assert [each for each in live.learned if 0 < each[0] < 1893] == [(each, 1 - each % 2) for each in heard]
+    assert live.learned == backlog.learned
+    assert live.status()["events"]["silenced"] == backlog.status()["events"]["silenced"] == len(lost) + 1
+    assert not live.state.labels["y"].silences.spans
+
+
+def test_a_gap_is_no_silence_if_labels_are_rare_or_the_events_paused_too(tmp_path):
+    rare, paused = (Joining(tmp_path / name, window=100, tolerance=1, default=0) for name in "ab")
+
+    rare.batch(events(0, 20_000), clicks(500, 20_000, every=500))
+    paused.batch([*events(0, 500), *events(5000, 5500)], [*clicks(0, 500), *clicks(5000, 5500)])
+
+    assert (rare.fates["trained"], paused.fates["trained"]) == (19_404, 896)
+    assert rare.fates["skipped"] == paused.fates["skipped"] == 0
+
+
+def test_labels_that_were_held_back_fill_a_silence_even_after_newer_ones(tmp_path):
+    join = Joining(tmp_path, window=1000, tolerance=1, default=0, max_silence=100)
+    join.batch(events(0, 700), [*clicks(0, 300), *clicks(600, 700)])
+    assert join.state.labels["y"].silences.spans == ((START + 303 * SECOND, START + 605 * SECOND),)
+
+    join.batch(events(700, 2000), [*clicks(300, 600), *clicks(700, 2000)])
+
+    assert join.learned == [(each, 1 - each % 2) for each in range(996)]
+
+
 def test_windows_close_in_a_quiet_spell_once_both_sources_have_been_idle_for_one(join):
     join.batch(events(0, 50), clicks(0, 50))
 
