@@ -85,12 +85,12 @@ def run(_: SparkSession, folder: Path, rounds: int, fewer: int = 1_000_000) -> R
             side.time_batches(16)
         slower = statistics.mean(many.seconds) / statistics.mean(few.seconds)
         larger = [after / before for before, after in zip(few.peaks, many.peaks, strict=True)]
+        verdicts = [judged(each, MOST_MEMORY, at_most=True) for each in larger]
         lines = [
             few.line(),
             many.line(),
             ["Ratio", f"{slower:.2f}", "", *(f"{each:.2f}" for each in larger), ""],
-            ["Aim", judged(slower, MOST_TIME, at_most=True), ""]
-            + [*(judged(each, MOST_MEMORY, at_most=True) for each in larger), ""],
+            ["Aim", judged(slower, MOST_TIME, at_most=True), "", *verdicts, ""],
         ]
     header = ["Waiting events", "Mean ms a batch", "Median (range)", "Driver's peak, MB", "Node's", "Stored, MB"]
     return Result([table(header, lines)])
