@@ -89,6 +89,17 @@ def test_an_event_of_a_backlog_is_scored_by_the_model_of_its_time_for_each_model
     assert status["models"]["worse"]["difference"] == pytest.approx(5)
 
 
+def test_no_event_is_scored_by_a_later_model_when_a_batch_has_the_same_hours_twice(run, streams, monkeypatch):
+    """As Kafka's partitions have."""
+    monkeypatch.setattr(event_reader, "PIECE_ROWS", 250)
+    streams.add(events(0, 1000)[::2] + events(0, 1000)[1::2], clicks(0, 1000))
+
+    status = run(batch_size=8, labels={"tolerance": 0, "window": 64})
+
+    assert status["rows"]["trained"] == 933
+    assert 0 < status["overall_scores"]["loss"] < 933 / 2
+
+
 def test_events_wait_through_an_outage_and_a_silence_and_close_in_a_quiet_spell(
     make_trainer, streams, checkpoint, caplog
 ):

@@ -78,6 +78,8 @@ class EventsRead:
     request: object
     splits: dict[Key, SplitReport]
     events: Spool[Events]
+    starts: list[float]
+    """About each piece's earliest time. Pieces follow files and partitions, so they may cover the same hours."""
 
 
 class EventReader:
@@ -127,10 +129,11 @@ class EventReader:
 
     def _read(self, batch: Batch, columns: EventColumns) -> EventsRead:
         request, attempt = _request(batch, columns), self._loader.receive(batch, columns.columns)
-        spool = Spool[Events](self._folder)
+        spool, starts = Spool[Events](self._folder), []
         for rows in attempt.pieces(PIECE_ROWS, PIECE_BYTES):
-            spool.add(columns.split(rows), rows.nbytes)
-        return EventsRead(request, attempt.splits, spool)
+            spool.add(events := columns.split(rows), rows.nbytes)
+            starts.append(float(np.quantile(events.times, 0.01, method="lower")))
+        return EventsRead(request, attempt.splits, spool, starts)
 
 
 def _request(batch: Batch, columns: EventColumns) -> object:

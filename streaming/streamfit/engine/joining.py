@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from streamfit.config.quantities import spell_duration
 from streamfit.engine.accounts import Outcome
 from streamfit.engine.event_reader import EventColumns, EventReader, Events
 from streamfit.engine.fitting import Sample
@@ -23,6 +22,7 @@ from streamfit.engine.interleaving import Interleaving
 from streamfit.engine.label_reader import LabelsRead, read_labels
 from streamfit.engine.loader import BatchLoader
 from streamfit.engine.policies import reject_limit
+from streamfit.engine.policies.label_warnings import label_warnings
 from streamfit.engine.samples import BatchSample, LabelledSample, StoredSample
 from streamfit.engine.split_trainer import Purpose, SplitTrainer
 from streamfit.engine.spool import Spool
@@ -40,7 +40,7 @@ from streamfit.protocol.training import TrainingReport
 from streamfit.sources.batch import EmptyBatch
 from streamfit.sources.joined_batch import WAITING_EVENTS, JoinedBatch
 from streamfit.store.manifest import NOTHING, Manifest, Rows
-from streamfit.store.waiting import BEFORE_ALL, JoinState
+from streamfit.store.waiting import JoinState
 from streamfit_connectors.records.arrays import element_type
 from streamfit_connectors.records.contract import Column
 
@@ -71,6 +71,7 @@ class JoinedAttempt(ExitStack):
         self._settings = workers.lineup.settings.model
         self._start = base.join or JoinState()
         self._events: Spool[Events] = self._spool()
+        self._starts: list[float] = []
         self._models: list[HeldModel] = []
         self.base = base
         self.labels = LabelsRead()
@@ -102,7 +103,7 @@ class JoinedAttempt(ExitStack):
             columns = EventColumns.of(batch, self._fields(), self._columns.of_events)
             found = self._reader.read(batch.events, columns)
             self.splits, self._events = found.splits, self.enter_context(closing(found.events))
-            batch.decoded_fields = batch.events.decoded_fields
+            self._starts, batch.decoded_fields = found.starts, batch.events.decoded_fields
             if self._models and not batch.transform:  # whose types may change with this batch
                 self._reader.read_ahead(
                     partial(batch.plan_next, base.model_copy(update={"position": batch.position})), columns
@@ -112,10 +113,10 @@ class JoinedAttempt(ExitStack):
         )
         if not self._models:
             join = self._join()
-            for events, is_last in self._pieces():
-                self._arrive(join, events, is_last)
+            for events, unread_from in self._pieces():
+                self._arrive(join, events, unread_from)
                 join.tidy()
-            self._start, self._events = join.state(), self._spool()
+            self._start, self._events, self._starts = join.state(), self._spool(), []
             if join.has_due():
                 self._fit()
         self.loading_seconds = time.monotonic() - started
@@ -159,23 +160,7 @@ class JoinedAttempt(ExitStack):
     def warnings(self) -> list[str]:
         found = list(self.labels.warnings)
         for each in self._batch.labels:
-            now, join = self._state.labels[each.source.name], each.source.join
-            if now.is_silent and not each.state.is_silent:
-                last = (
-                    f"for {spell_duration(now.silence_ms / 1000)} of the events' time" if now.count("read") else "yet"
-                )
-                way_on = 'They go on when labels do, or with on_silence = "skip" or "default".'
-                effect = {"wait": f"wait. {way_on}", "skip": "are skipped.", "default": "get the `default`."}[
-                    join.on_silence
-                ]
-                found.append(f"no label {each.source.name!r} has come {last}, so events {effect}")
-            known = each.state.silences.spans
-            for span in (new for new in now.silences.spans if not any(old[0] <= new[0] < old[1] for old in known)):
-                since = "before" if span[0] == BEFORE_ALL else f"between {_spell_time(span[0])} and"
-                found.append(
-                    f"no label {each.source.name!r} is dated {since} {_spell_time(span[1])}, so the events of that "
-                    "time are skipped, and not learned as the `default`. If such a gap is normal, raise `max_silence`."
-                )
+            found += label_warnings(each.source, each.state, self._state.labels[each.source.name])
         return found
 
     def _learn(self, join: Join, trainer: SplitTrainer, purpose: Purpose) -> None:
@@ -187,8 +172,8 @@ class JoinedAttempt(ExitStack):
         )
         is_trial = purpose is Purpose.SCORE_IN_TRAINING_MODE
         step = max(min(each.join.wait_ms + each.join.tolerance_ms for each in self._sources) // _STEPS_OF_A_WAIT, 1)
-        for events, is_last in self._pieces():
-            new = self._arrive(join, events, is_last)
+        for events, unread_from in self._pieces():
+            new = self._arrive(join, events, unread_from)
             if new and not is_trial:
                 rows, times = columns.assembled(columns.events(new.rows()).rows, {}), numbers(new.rows(), TIME)
                 new.add_columns(scores.as_columns(feeding.feed(join.release(columns), rows, times - times % step)))
@@ -242,17 +227,16 @@ class JoinedAttempt(ExitStack):
             self._start = self._start.model_copy(update={"fields": known})
         return from_fields(known)
 
-    def _pieces(self) -> Iterator[tuple[Events | None, bool]]:
-        """As `Spool.with_last`. A batch with no events has one piece all the same, as windows may close."""
-        is_last = False
-        for events, is_last in self._events.with_last():
-            yield events, is_last
-        if not is_last:
-            yield None, True
+    def _pieces(self) -> Iterator[tuple[Events | None, float]]:
+        """Each with the start of those after it. A batch with no events has one all the same, as windows may close."""
+        for number, (events, _) in enumerate(self._events.with_last(), 1):
+            yield events, min(self._starts[number:], default=math.inf)
+        if not self._starts:
+            yield None, math.inf
 
-    def _arrive(self, join: Join, events: Events | None, is_last: bool) -> Part | None:
+    def _arrive(self, join: Join, events: Events | None, unread_from: float) -> Part | None:
         new = join.add_events(events.keys, events.times, events.columns) if events else None
-        join.set_watermarks(is_last)
+        join.set_watermarks(unread_from)
         return new
 
     def _join(self) -> Join:
@@ -261,10 +245,6 @@ class JoinedAttempt(ExitStack):
 
     def _spool(self) -> Spool[Any]:
         return self.enter_context(closing(Spool[Any](self._files.folder)))
-
-
-def _spell_time(milliseconds: int) -> str:
-    return datetime.fromtimestamp(milliseconds // 1000, UTC).isoformat()
 
 
 class _Unfit(EmptyBatch):

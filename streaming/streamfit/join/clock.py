@@ -10,24 +10,35 @@ from streamfit.store.waiting import Clock
 AGREEING = 3
 """The clock reaches a time when so many records in a row have."""
 _FUTURE_MS = 60_000
+_MOST_AHEAD = 100
 
 
 def after_reading(clock: Clock, times: np.ndarray, look: Look | None) -> Clock:
-    """Takes times in the order in which they were read. Those in the future count only if most are."""
-    if look and np.mean(is_future := times > look.time_ms + _FUTURE_MS) <= 0.5:
-        times = times[~is_future]
+    """Takes times in the order in which they were read.
+
+    Those in the future count if most are: of all so far, or for so long that it cannot be one device's wrong clock.
+    """
+    is_future = times > (look.time_ms + _FUTURE_MS if look else np.inf)
+    lead = 2 * int(is_future.sum()) - len(times)
+    ahead = min(max(clock.ahead + lead, 0), 2 * _MOST_AHEAD) if clock.tail else 2 * _MOST_AHEAD * (lead > 0)
+    times = times if ahead >= _MOST_AHEAD else times[~is_future]
     run = np.append(np.array(clock.tail, np.int64), times)
-    agreed = np.lib.stride_tricks.sliding_window_view(run, AGREEING).min(axis=1) if len(run) >= AGREEING else run[:0]
+    last = run[-len(times) + 1 - AGREEING :]
+    agreed = np.lib.stride_tricks.sliding_window_view(last, AGREEING).min(axis=1) if len(last) >= AGREEING else run[:0]
     time, newest = (_latest(before, each) for before, each in zip(clock.pending, (agreed, times), strict=True))
-    return clock.model_copy(update={"tail": tuple(run[1 - AGREEING :].tolist()), "pending": (time, newest)})
+    update = {"tail": tuple(run[-AGREEING:].tolist()), "pending": (time, newest), "ahead": ahead}
+    return clock.model_copy(update=update)
 
 
 def moved(clock: Clock, is_at_end: bool) -> Clock:
-    """Sets it to what has been read. It may go back, so a burst of wild times holds only until the next records."""
+    """Sets it to what has been read. It goes back as far as the last records agree, so wild times do not hold."""
     time, newest = (
-        before if now is None else now for before, now in zip((clock.time, clock.newest), clock.pending, strict=True)
+        before if now is None else now if before is None else max(now, min(before, max(clock.tail)))
+        for before, now in zip((clock.time, clock.newest), clock.pending, strict=True)
     )
-    return Clock(tail=clock.tail, time=time, newest=newest, pending=(None, None) if is_at_end else clock.pending)
+    return clock.model_copy(
+        update={"time": time, "newest": newest, "pending": (None, None) if is_at_end else clock.pending}
+    )
 
 
 def _latest(before: int | None, times: np.ndarray) -> int | None:

@@ -18,6 +18,7 @@ from streamfit.join.labels import CORRECTED, COUNTED
 from streamfit.join.lessons import Closed, Fate, Lesson, Lessons, Release
 from streamfit.join.lookup import NONE, Matches
 from streamfit.join.parts import KEY, TIME, Part, merged, numbers
+from streamfit.join.silences import Seen
 from streamfit.join.watermarks import Watermark
 from streamfit.protocol.ranges import Position
 from streamfit.store.waiting import JoinState, LabelState
@@ -25,6 +26,8 @@ from streamfit_connectors.records.contract import Reject
 
 ROUND_BYTES = 64 << 20
 """Of the stored events that are released together. Their order is exact within a round."""
+_STRAGGLERS = 20
+"""So many old events, or a tenth of a piece, do not make the gaps between old labels worth another look."""
 
 
 class Span(NamedTuple):
@@ -66,6 +69,7 @@ class Join:
         self._stages = sorted(stages)
         for part in self.events:  # of sources that the job no longer has
             part.cursors = {stage: cursor for stage, cursor in part.cursors.items() if stage in stages}
+        self._earliest_new = math.inf
         self.fates: Counter[Fate] = Counter()
         """Of the events that have stopped waiting."""
         self.rejects: list[Reject] = []
@@ -83,15 +87,17 @@ class Join:
         self.events.append(new := Part.of(self._files, pa.record_batch(own), self._stages))
         for name, each in self.sources.items():
             each.labels.counts["repeated_key"] += self._repeats(new, name, each.join.window_ms)
+        if new.count > _STRAGGLERS:
+            self._earliest_new = new.time_at(max(_STRAGGLERS, new.count // 10))
         look = self._position.look
         read = clock.after_reading(self._state.clock, times, look)
         self._state = self._state.model_copy(update={"clock": read, "events": self._state.events + new.count})
         return new
 
-    def set_watermarks(self, is_last: bool) -> None:
-        """Precedes `release`. `is_last` says that the batch has no more events."""
+    def set_watermarks(self, unread_from: float = math.inf) -> None:
+        """Precedes `release`. Unless the batch has no more events, it takes about the earliest time of those."""
         look = self._position.look
-        self._is_at_end = is_last and bool(look and look.is_at_end)
+        self._is_at_end = unread_from == math.inf and bool(look and look.is_at_end)
         events = clock.moved(self._state.clock, self._is_at_end)
         self._state = self._state.model_copy(update={"clock": events})
         for name, own in self.sources.items():
@@ -99,8 +105,10 @@ class Join:
             if heard and heard.is_at_end:
                 own.state = own.state.model_copy(update={"clock": clock.moved(own.state.clock, True)})
             share = min((own.labels.counts["read"] - own.labels.counts["rejected"]) / max(self._state.events, 1), 1)
-            own.watermark = Watermark(own.join, (events, own.state.clock), (look, heard), self.events, share)
-            own.find_silences(self.events, self._state.events, self._is_at_end)
+            clocks = (events, own.state.clock)
+            own.watermark = Watermark(own.join, clocks, (look, heard), self.events, share, unread_from)
+            seen = Seen(self.events, self._state.events, own.watermark.events)
+            own.find_silences(seen, self._earliest_new, self._is_at_end)
 
     def has_due(self) -> bool:
         return bool(self._due())
@@ -163,6 +171,7 @@ class Join:
                     "key": own.join.key.events,
                     "parts": stored(own.labels.parts),
                     "corrections": stored(own.corrections.parts),
+                    "forgotten_ms": own.labels.forgotten,
                     "counts": dict(+own.labels.counts),
                     "flows": own.corrections.flows,
                     "closings": own.closings,
@@ -202,8 +211,6 @@ class Join:
         own.labels.count(whole, self.events)
         until = min(min(whole, own.watermark.events, _oldest(own.labels.parts)) - 2 * window, oldest_event) - tolerance
         own.labels.forget(until)
-        if until > (-math.inf if own.state.forgotten_ms is None else own.state.forgotten_ms):
-            own.state = own.state.model_copy(update={"forgotten_ms": int(until)})
         return until
 
     def _repeats(self, new: Part, name: str, window: int) -> int:

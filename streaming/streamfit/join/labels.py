@@ -15,7 +15,7 @@ from streamfit.join.files import PartFiles
 from streamfit.join.lookup import NONE, Matches
 from streamfit.join.parts import KEY, TIME, Part, merged, numbers
 from streamfit.join.reading import as_value
-from streamfit.store.waiting import LabelState
+from streamfit.store.waiting import BEFORE_ALL, LabelState
 from streamfit_connectors.records.arrays import flags
 
 VALUE = "value:"
@@ -46,6 +46,7 @@ class Labels:
         """The stages of an event."""
         self.parts = Part.opened(files, state.parts)
         self.counts = Counter(state.counts)
+        self.forgotten = state.forgotten_ms
         self._files = files
         self._window, self._wait, self._tolerance = source.join.window_ms, source.join.wait_ms, source.join.tolerance_ms
 
@@ -64,6 +65,7 @@ class Labels:
         if not (is_dropped := is_copy | is_late).all():
             kept = rows.append_column(_MISSED, pa.array(missed)).filter(~is_dropped)
             self.parts.append(Part.of(self._files, kept, (CORRECTED, COUNTED)))
+            self.counts["stored"] += len(kept)
 
     def find(self, events: pa.RecordBatch, is_whole: bool) -> Found:
         """Unless the window `is_whole`, a label after the wait counts only if it is too late for its correction."""
@@ -128,9 +130,12 @@ class Labels:
             part.cursors[COUNTED] = span.stop
 
     def forget(self, until: float) -> None:
-        self.parts = merged(
-            [rest for each in self.parts for rest in each.without_first(min(each.done, each.count_before(until)))]
-        )
+        kept = []
+        for part in self.parts:
+            kept += (rest := part.without_first(count := min(part.done, part.count_before(until))))
+            if rest != [part]:
+                self.forgotten = max(part.time_at(count - 1), self.forgotten or BEFORE_ALL)
+        self.parts = merged(kept)
 
     def sample(self, most: int) -> dict[str, pa.Array]:
         """Some of each label's values."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from streamfit.join.files import PartFiles
 from streamfit.join.labels import CORRECTED, Found, Labels
 from streamfit.join.lookup import uniform
 from streamfit.join.parts import KEY, TIME, Part, numbers
+from streamfit.join.silences import Seen
 from streamfit.join.watermarks import Watermark
 from streamfit.protocol.schema import late_share_column, weight_column
 from streamfit.store.waiting import DELAY_SECONDS, LabelState, Silences
@@ -75,6 +77,7 @@ class Release:
     rejects: Sequence[Reject]
     positives: int
     sampled_out: int
+    last_time: int
 
 
 @dataclass(frozen=True)
@@ -102,29 +105,32 @@ class Lessons:
     @property
     def _known_from(self) -> float:
         """An earlier event may have had a label that is gone."""
-        return -math.inf if self.state.forgotten_ms is None else self.state.forgotten_ms + self.join.tolerance_ms
+        return -math.inf if self.labels.forgotten is None else self.labels.forgotten + self.join.tolerance_ms + 1
 
-    def find_silences(self, events: Sequence[Part], events_read: int, is_at_end: bool) -> None:
+    def find_silences(self, events: Seen, earliest_new: float, is_at_end: bool) -> None:
         """Their events must not get the `default`. A backlog's wait for a gap to be judged, as a live run's would."""
+        found = self.state.silences
         if self.join.default is None or self.join.on_silence == "default":
-            self.state = self.state.model_copy(update={"silences": Silences()})
-            return
-        clocks = (self.watermark.events, self.watermark.labels)
-        found, undecided = silences.advanced(
-            self.state.silences, self.join, self.labels.parts, events, events_read, clocks
-        )
-        spans = tuple(each for each in found.spans if each[1] > self._known_from)
-        self.state = self.state.model_copy(update={"silences": found.model_copy(update={"spans": spans})})
-        self.watermark.held = math.inf if is_at_end else undecided
+            found = Silences(skipped=found.skipped)
+        else:
+            labels = Seen(self.labels.parts, self.labels.counts["stored"], self.watermark.labels)
+            found, undecided = silences.advanced(found, self.join, events, labels, self.labels.forgotten, earliest_new)
+            self.watermark.held = math.inf if is_at_end else undecided
+        update = {
+            key: tuple(each for each in getattr(found, key) if each[1] > self._known_from)
+            for key in ("spans", "skipped")
+        }
+        self.state = self.state.model_copy(update={"silences": found.model_copy(update=update)})
 
     def queue_corrections(self, events: Sequence[Part]) -> list[tuple[Part, int]]:
         """Returns how far each part of the labels has been looked at. Its cursor must wait for the release."""
         before, reached = self.watermark.before(self.join.window_ms) + self.join.window_ms, []
+        is_learned = partial(self._is_known, age=self.join.wait_ms)
         for part in self.labels.parts:
             if span := part.due(CORRECTED, before):
                 reached.append((part, span.stop))
                 if self.join.wait is not None:
-                    for rows in self.labels.late_positives(part, span, events, self._is_known):
+                    for rows in self.labels.late_positives(part, span, events, is_learned):
                         self.corrections.add(rows)
         return reached
 
@@ -143,14 +149,14 @@ class Lessons:
         lesson = Lesson(
             self._for_nodes(labelled, weights, columns), times[labelled.positions] + join.wait_ms + join.tolerance_ms
         )
-        return Release(
-            lesson, fates, labelled.rejects, int((is_usable & ~is_negative).sum()), int((is_usable & ~is_kept).sum())
-        )
+        positives, sampled_out = int((is_usable & ~is_negative).sum()), int((is_usable & ~is_kept).sum())
+        return Release(lesson, fates, labelled.rejects, positives, sampled_out, int(times[-1]))
 
     def with_corrections(self, releases: Sequence[Release], columns: ModelColumns) -> Lesson:
         """Counts these, and spreads the late positives that are due among their rows."""
         first = Lesson.in_order([each.lesson for each in releases])
         sampled_out = sum(each.sampled_out for each in releases)
+        self._note_skipped(max(each.last_time for each in releases) + 1)
         self.labels.counts["sampled_out"] += sampled_out
         self.corrections.observe(events := len(first.due) + sampled_out, sum(each.positives for each in releases))
         lessons, places = [], []
@@ -170,7 +176,7 @@ class Lessons:
     def close(self, rows: pa.RecordBatch, columns: ModelColumns) -> Closed:
         times, found = numbers(rows, TIME), self.labels.find(rows, is_whole=True)
         is_stale = times < self._known_from
-        is_open = self._is_known(times) & (times < self.watermark.unheard_from(self.join.window_ms))
+        is_open = self._is_known(times, self.join.window_ms)
         delays = np.sort(np.maximum(found.delays[is_open & found.has_label], 0))
         events, stale = int(is_open.sum()), int(is_stale.sum())
         counts = self.labels.counts
@@ -186,13 +192,26 @@ class Lessons:
         usable = np.flatnonzero(self._is_usable(times, found, self.join.window_ms))
         return Closed(self.labels.name, rows, self._labelled(rows, found.values, usable, columns, whole=False))
 
-    def _is_known(self, times: np.ndarray) -> np.ndarray:
-        """Whether each of these events would have its label here, if it got one."""
-        return (times >= self._known_from) & ~silences.is_silenced(self.state.silences, times)
+    def _unheard(self, age: int) -> list[tuple[float, float]]:
+        """Around the times of the events whose labels of up to that age may have fallen into a silence."""
+        known = self.state.silences
+        past = silences.harmed(known.spans, age + self.join.tolerance_ms)
+        skipped = known.skipped if age == self.join.wait_ms else ()
+        return [*past, *skipped, (self.watermark.unheard_from(age) - 1, math.inf)]
+
+    def _is_known(self, times: np.ndarray, age: int) -> np.ndarray:
+        """Whether each of these events would have its label here, if it got one by that age."""
+        return (times >= self._known_from) & ~silences.is_within(self._unheard(age), times)
 
     def _is_usable(self, times: np.ndarray, found: Found, age: int) -> np.ndarray:
-        is_known = self._is_known(times) & (times < self.watermark.unheard_from(age))
-        return is_known & (found.has_label | (self.join.default is not None))
+        return self._is_known(times, age) & (found.has_label | (self.join.default is not None))
+
+    def _note_skipped(self, past: int) -> None:
+        """Takes a time just after the last event that has been released."""
+        new = [(int(first), int(min(own, past))) for first, own in self._unheard(self.join.wait_ms) if first < past]
+        found = self.state.silences
+        update = {"skipped": silences.united([*found.skipped, *new])}
+        self.state = self.state.model_copy(update={"silences": found.model_copy(update=update)})
 
     def _labelled(
         self,

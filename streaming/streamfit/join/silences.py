@@ -6,74 +6,111 @@ It goes by the records' times, so a backlog has the same silences as a live run.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from streamfit.config.labels import JoinSettings
 from streamfit.join.parts import TIME, Part, numbers
-from streamfit.store.waiting import BEFORE_ALL, Silences
+from streamfit.store.waiting import BEFORE_ALL, Silences, Span
 
 _SURPRISE = 20
 """Minus the log of the chance that a gap's events got none of the labels, had those come as before."""
 _EVENTS_BEFORE_LABELS = 1000
 """Nothing says how rare labels are before the first, so it takes this many events."""
+_DAY = 86_400_000
+_PERIODS = (_DAY, 7 * _DAY)
+_LEAD = 9
+"""Times a silence's length. It has at most a tenth of an earlier event's labels, if longer delays are rarer."""
+
+
+class Seen(NamedTuple):
+    """One stream as far as it has been read."""
+
+    parts: Sequence[Part]
+    count: int
+    """With the rows that the parts no longer have."""
+    clock: float
+
+    def count_before(self, time: float) -> int:
+        return self.count - sum(each.count - each.count_before(time) for each in self.parts)
+
+    def times_between(self, after: float, last: float) -> np.ndarray:
+        spans = ((each, each.count_before(after + 1), each.count_before(last + 1)) for each in self.parts)
+        found = [numbers(each.rows(), TIME)[start:stop] for each, start, stop in spans if start < stop]
+        return np.unique(np.concatenate([np.empty(0, np.int64), *found]))
+
+    def around(self, time: float) -> tuple[list[int], list[int]]:
+        """Each part's last time up to that one, and its first after it."""
+        rows = [(each, each.count_before(time + 1)) for each in self.parts]
+        before = [each.last if row == each.count else each.time_at(row - 1) for each, row in rows if row]
+        return before, [each.time_at(row) for each, row in rows if row < each.count]
 
 
 def advanced(
-    known: Silences,
-    join: JoinSettings,
-    labels: Sequence[Part],
-    events: Sequence[Part],
-    events_read: int,
-    clocks: tuple[float, float],
+    known: Silences, join: JoinSettings, events: Seen, labels: Seen, forgotten: int | None, earliest: float
 ) -> tuple[Silences, float]:
-    """Judges the gaps between labels up to the `clocks`, which have the events' first.
+    """Judges the gaps between labels up to both clocks, and again from `earliest` if new events are that old.
 
     It also returns the start of a gap that the events are still in, if that may yet prove to be a silence.
     """
-    longest, now = min(1000 * join.max_silence, join.window_ms + join.tolerance_ms), min(clocks)
+    longest, now = min(1000 * join.max_silence, join.window_ms + join.tolerance_ms), min(events.clock, labels.clock)
     if now == -math.inf:
         return known, math.inf
-    last = min(known.last_ms, int(now))  # a clock may go back
-    passed = _times_between(labels, last, now)
-    coming = min((each.time_at(row) for each in labels if (row := each.count_before(now + 1)) < each.count), default=0)
-    edges = np.concatenate([[last], passed, [coming] if now < coming <= clocks[1] else passed[:0]])
-    spans = {rest for span in known.spans for rest in _still_empty(span, labels, longest)}
-    undecided = math.inf
-    for place in np.flatnonzero(np.diff(edges) > longest).tolist():
-        first, past = edges[place : place + 2].tolist()
-        later = _count_from(events, first + 1)
-        if before := events_read - later:
-            is_silence = (known.labels + place) * math.log1p((later - _count_from(events, past)) / before) >= _SURPRISE
-        else:
-            is_silence = later - _count_from(events, past - longest) >= _EVENTS_BEFORE_LABELS
-        if is_silence:
-            spans.add((first, past))
+    since = min(known.judged_ms, earliest, now)
+    start = max([*labels.around(since)[0], BEFORE_ALL if forgotten is None else forgotten])
+    coming = sorted(each for each in labels.around(now)[1] if each <= labels.clock)[:1]
+    spans = {rest for span in known.spans for rest in _gaps(span, labels.times_between(*span), longest)}
+    pauses, undecided = set(known.pauses), math.inf
+    for first, past in _gaps([start, *coming], labels.times_between(start, now), longest):
+        if _is_surprising(first, past, events, labels, longest):
+            if "max_silence" in join.model_fields_set or not _is_habit(first, past, pauses):
+                spans.add((first, past))
+            pauses.add((first, past))
         elif past > now:
-            undecided = first
-    found = Silences(last_ms=int(edges[len(passed)]), labels=known.labels + len(passed), spans=tuple(sorted(spans)))
-    return found, -math.inf if undecided == BEFORE_ALL else undecided
+            undecided = -math.inf if first == BEFORE_ALL else first
+    recent = sorted(each for each in pauses if each[0] > BEFORE_ALL and each[1] > now - max(_PERIODS) - _DAY)
+    update = {"judged_ms": int(now), "spans": tuple(sorted(spans)), "pauses": tuple(recent)}
+    return known.model_copy(update=update), undecided
 
 
-def is_silenced(known: Silences, times: np.ndarray) -> np.ndarray:
+def harmed(spans: Iterable[Span], age: int) -> list[Span]:
+    """The times of the events whose labels of up to that age may have been lost in those silences."""
+    return [(first - min(age, _LEAD * (past - first)) - 1, past) for first, past in spans]
+
+
+def is_within(spans: Iterable[tuple[float, float]], times: np.ndarray) -> np.ndarray:
+    """Neither end belongs to a span."""
     found = np.zeros(len(times), bool)
-    for first, past in known.spans:
+    for first, past in spans:
         found |= (times > first) & (times < past)
     return found
 
 
-def _still_empty(span: tuple[int, int], labels: Sequence[Part], longest: float) -> list[tuple[int, int]]:
-    """A producer may send what it had held back after its newer labels."""
-    edges = np.concatenate([span[:1], _times_between(labels, span[0], span[1] - 1), span[1:]])
+def united(spans: Iterable[Span]) -> tuple[Span, ...]:
+    found: list[Span] = []
+    for first, past in sorted(each for each in spans if each[0] < each[1]):
+        if found and first < found[-1][1]:
+            found[-1] = (found[-1][0], max(past, found[-1][1]))
+        else:
+            found.append((first, past))
+    return tuple(found)
+
+
+def _gaps(ends: Sequence[int], times: np.ndarray, longest: float) -> list[Span]:
+    edges = np.union1d(ends, times)
     return [(int(edges[place]), int(edges[place + 1])) for place in np.flatnonzero(np.diff(edges) > longest)]
 
 
-def _times_between(parts: Sequence[Part], after: float, last: float) -> np.ndarray:
-    spans = ((each, each.count_before(after + 1), each.count_before(last + 1)) for each in parts)
-    found = [numbers(each.rows(), TIME)[start:stop] for each, start, stop in spans if start < stop]
-    return np.sort(np.concatenate([np.empty(0, np.int64), *found]))
+def _is_surprising(first: int, past: int, events: Seen, labels: Seen, longest: float) -> bool:
+    if not (before := events.count_before(first + 1)):
+        return events.count_before(past - longest) >= _EVENTS_BEFORE_LABELS
+    return labels.count_before(first + 1) * math.log(events.count_before(past) / before) >= _SURPRISE
 
 
-def _count_from(parts: Sequence[Part], time: float) -> int:
-    return sum(each.count - each.count_before(time) for each in parts)
+def _is_habit(first: int, past: int, pauses: Iterable[Span]) -> bool:
+    """Whether there was a gap for at least half of the same hours, a day or a week before."""
+    earlier = [each for each in pauses if each[1] <= first]
+    shared = (min(past, stop + period) - max(first, start + period) for start, stop in earlier for period in _PERIODS)
+    return any(2 * each >= past - first for each in shared)

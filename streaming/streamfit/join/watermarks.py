@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from streamfit.config.labels import JoinSettings
 from streamfit.join.parts import Part
 from streamfit.protocol.ranges import Look
-from streamfit.store.waiting import Clock
+from streamfit.store.waiting import BEFORE_ALL, Clock
 
 _OVERDUE_LABELS = 20
 """A source is taken for silent when the events since its last label should have had this many."""
@@ -24,13 +24,19 @@ class Watermark:
         looks: tuple[Look | None, Look | None],
         events: Sequence[Part],
         labels_per_event: float,
+        unread_from: float,
     ) -> None:
-        """`clocks` and `looks` have the events' first. A source that could not be reached has no look."""
+        """`clocks` and `looks` have the events' first. A source that could not be reached has no look.
+
+        `unread_from` is about the earliest time of the batch's events that are yet to be joined.
+        """
         self._join, self._looks = join, looks
-        self.events = -math.inf if clocks[0].time is None else clocks[0].time
-        # One label is enough, if the events bear its time out.
-        heard = (clocks[1].time, clocks[1].newest if (clocks[1].newest or 0) <= self.events + join.window_ms else None)
-        self.labels = max((each for each in heard if each is not None), default=-math.inf)
+        self.events = -math.inf if clocks[0].time is None else min(clocks[0].time, unread_from)
+        self.labels = -math.inf if clocks[1].time is None else clocks[1].time
+        if (newest := clocks[1].newest) is not None and self.labels < newest <= self.events + join.window_ms:
+            passed = sum(each.count_before(newest) - each.count_before(self.labels + 1) for each in events)
+            if passed * labels_per_event < _OVERDUE_LABELS:  # one label is enough, as no others can be missing
+                self.labels = newest
         since = self.labels if self.labels > -math.inf else min((each.first for each in events), default=math.inf)
         self.silence_ms = int(max(self.events - since, 0))
         unanswered = sum(each.count - each.count_before(self.labels + 1) for each in events)
@@ -54,7 +60,7 @@ class Watermark:
     def unheard_from(self, age: int) -> float:
         """Events from this time on are to be skipped, as their labels would have fallen into the silence."""
         skips = self.is_silent and self._join.on_silence == "skip"
-        return self.labels - age - self._join.tolerance_ms if skips else math.inf
+        return max(self.labels, BEFORE_ALL) - age - self._join.tolerance_ms if skips else math.inf
 
     def _is_idle(self, age: int, sides: int = 2) -> bool:
         """Whether no record has come for so long, on the wall clock."""

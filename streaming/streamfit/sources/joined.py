@@ -201,7 +201,7 @@ class JoinedSource(StreamSource):
         folders = {
             name: each for name, each in [(None, self.events), *self._labels.items()] if isinstance(each, FileSource)
         }
-        if any([each.clean() for each in folders.values()]):  # noqa: C419 (each one cleans)
+        if any([each.clean() for each in folders.values()]) and not self._unreachable:  # noqa: C419 (each one cleans)
             forget_cleaned(self.ranges, folders)
 
     def _pending(self, position: Position) -> PendingBatch:

@@ -73,13 +73,17 @@ class Store:
         return {name: self.pieces(manifest, part) for name, part in parts.items()}
 
     def verify(self, manifest: Manifest) -> None:
-        """Raises DamagedCommit unless every part matches its hash. Waiting events are many, so their sizes must do."""
-        for part in manifest.join.files() if manifest.join else ():
-            if not (info := self.root.info(part.file)) or info.size != part.size:
-                deque(self.pieces(manifest, part), maxlen=0)  # it says what is wrong
+        """Raises DamagedCommit unless every part matches its hash."""
+        self.verify_waiting(manifest)
         for pieces in (each for model in manifest.accounts for each in self.parts(manifest, model).values()):
             for _ in pieces:
                 pass
+
+    def verify_waiting(self, manifest: Manifest) -> None:
+        """Waiting events are many, so their sizes must do."""
+        for part in manifest.join.files() if manifest.join else ():
+            if not (info := self.root.info(part.file)) or info.size != part.size:
+                deque(self.pieces(manifest, part), maxlen=0)  # it says what is wrong
 
     def latest(self, read: Callable[[Manifest], object] | None = None) -> Manifest:
         """Returns the head once its parts are verified, or `read`. It follows a writer that replaces them meanwhile."""

@@ -20,7 +20,8 @@ from streamfit.store.writer import Snapshot, Writer
 def roll_back(store: Store, settings: CheckpointSettings, sequence: int) -> Manifest:
     """Restores a commit's models and keeps the stream's position, so the rows since then count as skipped."""
     sound_commit(store, sequence)  # a command that is refused leaves a running service alone
-    store.head()
+    if advice := _of_waiting(store, store.head(), sequence):
+        raise ConfigError(f"Some waiting events are damaged, and a rollback would keep them. {advice}")
     with writing(store, settings) as writer:
         head, target = writer.head, sound_commit(store, sequence)
         is_ahead = target.position.generation == head.position.generation and (
@@ -117,13 +118,27 @@ def explain_damage(store: Store, error: DamagedCommit) -> str:
             sound_commit(store, earlier.sequence)
         except ConfigError:
             continue
+        if advice := _of_waiting(store, head, earlier.sequence):
+            return f"{error} {advice}"
         return (
             f"{error} It was not loaded. The last sound commit is {earlier.sequence}; going back to it loses the "
             f"{head.rows.trained - earlier.rows.trained:,} rows trained since"
             f"{_spell_batches(earlier.position, head.position)}. "
             f"`streamfit rollback JOB --to {earlier.sequence}` accepts that loss, and `--replay` trains them again."
         )
+    if advice := _of_waiting(store, head, None):
+        return f"{error} No earlier commit is sound. {advice}"
     return f"{error} It was not loaded, and no earlier commit is sound. Restore the checkpoint from a backup."
+
+
+def _of_waiting(store: Store, head: Manifest, sound: int | None) -> str:
+    """The ways on if a file of the head's waiting events is damaged."""
+    try:
+        store.verify_waiting(head)
+    except DamagedCommit:
+        replay = f"`streamfit rollback JOB --to {sound} --replay` reads the waiting events again. " * bool(sound)
+        return f"{replay}`streamfit adopt JOB` keeps the model, skips them and starts the stream afresh."
+    return ""
 
 
 def _spell_batches(earlier: Position, head: Position) -> str:

@@ -19,6 +19,7 @@ OF_EVENTS = ("labelled", "unlabelled", "stale", "silenced")
 """What an event's window closes with."""
 OF_RULES = ("repeated_key", "sampled_out", "corrected")
 """Further counts of events."""
+Span = tuple[int, int]
 BEFORE_ALL = -(2**53)
 """Stands for the time of a label before the first."""
 DELAY_SECONDS = (1, 10, 60, 300, 900, 3600, 3 * 3600, 12 * 3600, 86400, 3 * 86400, 7 * 86400, 30 * 86400)
@@ -51,16 +52,20 @@ class Clock(Record):
     """Unlike `time`, one record moves it."""
     pending: tuple[int | None, int | None] = (None, None)
     """The same two, of what has been read since the source was last read to its end."""
+    ahead: int = 0
+    """By how many the recent records that were dated in the future outnumber the others."""
 
 
 class Silences(Record):
     """The gaps between one source's labels in which events should have had some."""
 
-    last_ms: int = BEFORE_ALL
-    labels: int = 0
-    """The gaps have been judged up to the label of that time, and there were so many labels."""
-    spans: tuple[tuple[int, int], ...] = ()
-    """The times of the labels before and after each."""
+    judged_ms: int = BEFORE_ALL
+    spans: tuple[Span, ...] = ()
+    """The times of the labels before and after each that counts as an outage."""
+    pauses: tuple[Span, ...] = ()
+    """The same for all of the last days, to tell those that come every night."""
+    skipped: tuple[Span, ...] = ()
+    """Around the events that have been skipped. A label that comes after all must not be learned as a correction."""
 
 
 class LabelState(Record):
@@ -76,7 +81,7 @@ class LabelState(Record):
     corrections: tuple[WaitingPart, ...] = ()
     """Late positives that are yet to be learned."""
     forgotten_ms: int | None = None
-    """Labels up to this time may have been removed."""
+    """The time of the newest label that has been removed."""
     counts: dict[str, int] = {}
     flows: tuple[float, float, float] = (0, 0, 0)
     """Recent events that were learned, the positives among them, and late positives. All fade."""

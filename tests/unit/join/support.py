@@ -16,10 +16,20 @@ from streamfit.protocol.ranges import Look, Position
 from streamfit.protocol.schema import late_share_column, weight_column
 from streamfit.store.waiting import JoinState
 from streamfit_connectors.records.contract import Column
-from tests.offline_join import START
+from tests.offline_join import START, Event, Label
 
 ID = Column("id", "int64")
 NOW = START + 10**10
+SECOND, IDLE = 1000, (10**6, 10**6)
+
+
+def events(first, past):
+    """One a second."""
+    return [Event(each, str(each), START + each * SECOND) for each in range(first, past)]
+
+
+def clicks(first, past, delay=5, every=2):
+    return [Label(str(each), START + (each + delay) * SECOND) for each in range(first, past) if not each % every]
 
 
 def sources_of(label="y", **keys):
@@ -59,7 +69,7 @@ class Joining:
             join.add_events(
                 dict.fromkeys(sides, keys), times, {stored_name(ID): pa.array([each.id for each in events])}
             )
-        join.set_watermarks(is_last=True)
+        join.set_watermarks()
         rows = [row for lesson in join.release(self.columns) for row in lesson.rows.to_pylist()]
         for closed in join.close(self.columns):
             ids = closed.rows[stored_name(ID)].take(closed.labelled.positions).to_pylist()

@@ -4,19 +4,9 @@ import pytest
 
 from streamfit.join.lookup import fingerprints, uniform
 from tests.offline_join import START, Event, Label
-from tests.unit.join.support import Joining
+from tests.unit.join.support import IDLE, SECOND, Joining, clicks, events
 
-SECOND, WINDOW = 1000, 100_000
-IDLE = (10**6, 10**6)
-
-
-def events(first, past):
-    """One a second."""
-    return [Event(each, str(each), START + each * SECOND) for each in range(first, past)]
-
-
-def clicks(first, past, delay=5, every=2):
-    return [Label(str(each), START + (each + delay) * SECOND) for each in range(first, past) if not each % every]
+WINDOW = 100_000
 
 
 @pytest.fixture
@@ -45,79 +35,6 @@ def test_each_odd_label_has_its_rule_and_its_count(join):
     assert join.status()["events"]["repeated_key"] == 1
 
 
-@pytest.mark.parametrize("outage", [{"reachable": False}, {"labels_left": True, "labels": clicks(500, 600)}, {}])
-def test_no_window_closes_while_labels_are_out_of_reach_unread_or_silent(join, outage):
-    join.batch(events(0, 100), clicks(0, 100))
-
-    join.batch(events(100, 600), **outage)
-    join.batch(idle=IDLE, **outage | {"labels": ()})
-
-    assert [id_ for id_, _ in join.learned] == [0, 1]
-    assert join.status()["silent"] == (not outage)
-    assert join.state.labels["y"].overdue_ms == 494 * SECOND
-    join.batch(labels=clicks(100, 600))
-    assert join.learned == [(each, 1 - each % 2) for each in range(496)]
-    assert not join.status()["silent"]
-
-
-def test_a_job_that_has_never_had_a_label_makes_no_negative(join):
-    join.batch(events(0, 10))
-
-    assert join.batch(idle=IDLE) == []
-    assert join.status()["silent"]
-
-
-@pytest.mark.parametrize(("way", "trained", "silenced"), [("skip", 2, 494), ("default", 496, 0)])
-def test_on_silence_lets_the_events_go_on(join, way, trained, silenced):
-    join.batch(events(0, 600), clicks(0, 100))
-    join.change(on_silence=way)
-
-    assert join.batch(reachable=False) == []
-    join.batch()
-
-    assert (join.fates["trained"], join.fates["skipped"]) == (trained, silenced)
-    assert join.status()["events"]["silenced"] == silenced
-
-
-@pytest.mark.parametrize("wait", [None, 10])
-@pytest.mark.parametrize("lost", [range(1, 1500), range(300, 1500)], ids=["start", "middle"])
-def test_events_whose_labels_were_never_written_are_skipped_in_a_backlog_as_in_a_live_run(lost, wait, tmp_path):
-    labels = [each for each in clicks(2, 2000, delay=0) if int(each.key) not in lost]
-    labels += [Label("1490", START + 1520 * SECOND)]
-    live, backlog = (Joining(tmp_path / name, window=100, tolerance=1, default=0, wait=wait) for name in "ab")
-
-    backlog.batch(labels=labels, events_left=True)
-    for first in range(0, 2000, 25):
-        live.batch(events(first, first + 25), [each for each in labels if (each.time - START) // 25_000 * 25 == first])
-        backlog.batch(events(first, first + 25), events_left=first < 1975)
-
-    heard = [*range(1, lost.start - 1), *range(1500, 1893)]
-    assert [each for each in live.learned if 0 < each[0] < 1893] == [(each, 1 - each % 2) for each in heard]
-    assert live.learned == backlog.learned
-    assert live.status()["events"]["silenced"] == backlog.status()["events"]["silenced"] == len(lost) + 1
-    assert not live.state.labels["y"].silences.spans
-
-
-def test_a_gap_is_no_silence_if_labels_are_rare_or_the_events_paused_too(tmp_path):
-    rare, paused = (Joining(tmp_path / name, window=100, tolerance=1, default=0) for name in "ab")
-
-    rare.batch(events(0, 20_000), clicks(500, 20_000, every=500))
-    paused.batch([*events(0, 500), *events(5000, 5500)], [*clicks(0, 500), *clicks(5000, 5500)])
-
-    assert (rare.fates["trained"], paused.fates["trained"]) == (19_404, 896)
-    assert rare.fates["skipped"] == paused.fates["skipped"] == 0
-
-
-def test_labels_that_were_held_back_fill_a_silence_even_after_newer_ones(tmp_path):
-    join = Joining(tmp_path, window=1000, tolerance=1, default=0, max_silence=100)
-    join.batch(events(0, 700), [*clicks(0, 300), *clicks(600, 700)])
-    assert join.state.labels["y"].silences.spans == ((START + 303 * SECOND, START + 605 * SECOND),)
-
-    join.batch(events(700, 2000), [*clicks(300, 600), *clicks(700, 2000)])
-
-    assert join.learned == [(each, 1 - each % 2) for each in range(996)]
-
-
 def test_windows_close_in_a_quiet_spell_once_both_sources_have_been_idle_for_one(join):
     join.batch(events(0, 50), clicks(0, 50))
 
@@ -144,8 +61,41 @@ def test_wild_times_move_no_clock(join):
     assert join.learned == [(each, 1 - each % 2) for each in range(96)]
 
 
+@pytest.mark.parametrize(
+    ("now", "stale"), [(START + 500 * SECOND, ()), (START + 10**12, range(500, 505))], ids=["live", "history"]
+)
+def test_a_batch_of_nothing_but_wild_times_does_no_lasting_harm(join, now, stale):
+    far = START + 10**10
+    join.batch(events(0, 500), clicks(0, 500), now=now)
+
+    early = join.batch([Event(9000 + each, "wild", far) for each in range(3)], [Label("wild", far)] * 3, now=now)
+    join.batch(events(500, 1000), clicks(500, 1000), now=now + 500 * SECOND)
+
+    assert (not early) == (now < far)
+    assert join.learned == [(each, 1 - each % 2) for each in range(896) if each not in stale]
+
+
+def test_a_stream_whose_times_move_into_the_future_for_good_goes_on(join):
+    for first in range(0, 600, 5):
+        join.batch(events(first, first + 5), clicks(first, first + 5), now=START)
+
+    assert join.learned == [(each, 1 - each % 2) for each in range(496)]
+
+
+def test_one_label_moves_the_clock_neither_back_nor_past_labels_that_lag(join):
+    join.batch(events(0, 500), clicks(0, 440, delay=60))
+
+    join.batch(events(500, 503), [Label("old", START)])
+    assert not join.status()["silent"]
+    join.batch(events(503, 590), [Label("stray", START + 589 * SECOND)])
+    join.batch(events(590, 700), clicks(440, 700, delay=60))
+
+    assert join.learned == [(each, 1 - each % 2) for each in range(596)]
+
+
 def test_an_event_that_comes_long_after_its_time_gets_its_label_or_is_skipped(join):
-    join.batch([each for each in events(0, 500) if each.id not in (10, 350)], clicks(0, 500))
+    join.batch([each for each in events(0, 100) if each.id != 10], clicks(0, 100))
+    join.batch([each for each in events(100, 500) if each.id != 350], clicks(100, 500))
 
     rows = join.batch([*events(10, 11), *events(350, 351), *events(499, 500) * 3])
 

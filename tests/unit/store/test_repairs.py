@@ -4,6 +4,7 @@ from streamfit.protocol.errors import ConfigError, Superseded
 from streamfit.store import repairs, signals
 from streamfit.store.manifest import DamagedCommit, Rows
 from streamfit.store.reader import Store, commit_name
+from streamfit.store.waiting import JoinState, WaitingPart
 from tests.unit.store.support import Watched, model_at, settings, train, writer_of
 
 
@@ -52,6 +53,16 @@ def test_a_rollback_that_is_refused_leaves_a_running_service_alone(root, writer,
         repairs.roll_back(writer.store, settings(), target)
 
     assert train(writer).sequence == 5
+
+
+def test_damaged_waiting_events_need_a_replay_or_an_adoption(root, writer):
+    lost = WaitingPart(file="waiting/5-1-a.arrow", size=1, sha256="", rows=1, first_ms=0, last_ms=0, layout="")
+    writer.commit(writer.head.model_copy(update={"join": JoinState(parts=(lost,))}))
+
+    assert "is missing. `streamfit rollback JOB --to 4 --replay` reads the waiting" in damage_of(writer.store)
+    with pytest.raises(ConfigError, match=r"a rollback would keep them.*`streamfit adopt JOB`"):
+        repairs.roll_back(writer.store, settings(), 4)
+    assert repairs.adopt(writer.store, settings()) == writer.store.latest()
 
 
 def test_with_no_model_there_is_nothing_to_adopt_or_to_go_back_to(root):
