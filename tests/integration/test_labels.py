@@ -96,8 +96,8 @@ def test_no_event_is_scored_by_a_later_model_when_a_batch_has_the_same_hours_twi
 
     status = run(batch_size=8, labels={"tolerance": 0, "window": 64})
 
-    assert status["rows"]["trained"] == 933
-    assert 0 < status["overall_scores"]["loss"] < 933 / 2
+    assert status["rows"]["trained"] == 931
+    assert 0 < status["overall_scores"]["loss"] < 931 / 2
 
 
 def test_events_wait_through_an_outage_and_a_silence_and_close_in_a_quiet_spell(

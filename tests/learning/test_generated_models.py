@@ -26,8 +26,9 @@ def test_a_generated_model_trains_as_in_keras_and_its_export_scores_the_same(see
 
     steps = [expected.train_on_batch(*plan.arguments(half), return_dict=True) for half in (records[:4], records[4:])]
     assert_same_model(job.model, expected)
-    assert scores.keys() == steps[0].keys()
-    for name in (name for name in scores if not name.endswith("accuracy") or "steps" not in plan.outputs.values()):
+    flags = [name for name, kind in plan.outputs.items() if kind == "flag" and name != plan.unscored]
+    assert [name.endswith("calibration") for name in scores.keys() ^ steps[0].keys()] == [True] * len(flags)
+    for name in (name for name in steps[0] if not name.endswith("accuracy") or "steps" not in plan.outputs.values()):
         assert scores[name] == pytest.approx(np.mean([step[name] for step in steps]), rel=1e-4, abs=1e-6), name
 
     saved = job.export(tmp_path / "saved")

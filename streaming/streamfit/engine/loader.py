@@ -112,7 +112,8 @@ class BatchLoader:
                 raise attempt.failure from None
             if type(error) is not ClusterError:
                 raise
-            open_rows(())  # only Spark's job has failed, if every node still answers
+            # Only Spark's job has failed, if every node still answers.
+            (self._workers.open_inbox if to_chief else self._workers.open_attempt)(())
             raise SourceError(str(error)) from None
         if batch.is_void:
             attempt.cancel()

@@ -29,12 +29,12 @@ class Seen(NamedTuple):
     """One stream as far as it has been read."""
 
     parts: Sequence[Part]
-    count: int
+    total: int
     """With the rows that the parts no longer have."""
     clock: float
 
     def count_before(self, time: float) -> int:
-        return self.count - sum(each.count - each.count_before(time) for each in self.parts)
+        return self.total - sum(each.count - each.count_before(time) for each in self.parts)
 
     def times_between(self, after: float, last: float) -> np.ndarray:
         spans = ((each, each.count_before(after + 1), each.count_before(last + 1)) for each in self.parts)
