@@ -53,7 +53,7 @@ class Side(ExitStack):
         """Until the oldest keys are being dropped, so that the state has its full size."""
         while self._sent < (WINDOWS_KEPT + 0.2) * self.waiting:
             self._feed(FILLING_BATCH)
-        ((_, node),) = nodes_among(self._run.family())
+        node = max(nodes_among(self._run.family()), key=lambda each: each.memory_info().rss)  # its program
         self._watched = [psutil.Process(self._run.process.pid), node]
 
     def time_batches(self, count: int) -> None:
