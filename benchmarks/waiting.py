@@ -49,9 +49,8 @@ class Side(ExitStack):
         """The resident MB of the driver's Python and of the node, in the timed batches."""
         self.seconds: list[float] = []
 
-    def fill(self) -> None:
-        """Until the oldest keys are being dropped, so that the state has its full size."""
-        while self._sent < (WINDOWS_KEPT + 0.2) * self.waiting:
+    def fill(self, count: float) -> None:
+        while self._sent < count:
             self._feed(FILLING_BATCH)
         node = max(nodes_among(self._run.family()), key=lambda each: each.memory_info().rss)  # its program
         self._watched = [psutil.Process(self._run.process.pid), node]
@@ -79,8 +78,8 @@ class Side(ExitStack):
 
 def run(_: SparkSession, folder: Path, rounds: int, fewer: int = 1_000_000) -> Result:
     with Side(folder / "few", fewer) as few, Side(folder / "many", 10 * fewer) as many:
-        for side in (few, many):
-            side.fill()
+        for side in (few, many):  # both as long, since a young process has yet to reach its usual memory
+            side.fill((WINDOWS_KEPT + 0.2) * many.waiting)
         for side in (few, many) * rounds:
             side.time_batches(16)
         slower = statistics.mean(many.seconds) / statistics.mean(few.seconds)
