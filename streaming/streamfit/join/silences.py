@@ -32,6 +32,8 @@ class Seen(NamedTuple):
     total: int
     """With the rows that the parts no longer have."""
     clock: float
+    independent: float = 1.0
+    """The share of rows that have a time of their own. An order's lines come or fail to come together."""
 
     def count_before(self, time: float) -> int:
         return self.total - sum(each.count - each.count_before(time) for each in self.parts)
@@ -106,7 +108,9 @@ def _gaps(ends: Sequence[int], times: np.ndarray, longest: float) -> list[Span]:
 def _is_surprising(first: int, past: int, events: Seen, labels: Seen, longest: float) -> bool:
     if not (before := events.count_before(first + 1)):
         return events.count_before(past - longest) >= _EVENTS_BEFORE_LABELS
-    return labels.count_before(first + 1) * math.log(events.count_before(past) / before) >= _SURPRISE
+    return (
+        labels.independent * labels.count_before(first + 1) * math.log(events.count_before(past) / before) >= _SURPRISE
+    )
 
 
 def _is_habit(first: int, past: int, pauses: Iterable[Span]) -> bool:

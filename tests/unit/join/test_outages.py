@@ -80,6 +80,14 @@ def test_a_gap_is_no_silence_if_labels_are_rare_or_the_events_paused_too(tmp_pat
     assert rare.fates["skipped"] == paused.fates["skipped"] == 0
 
 
+def test_labels_that_come_in_bursts_with_one_time_count_as_one(join):
+    labels = [Label(str(each), START + (each // 200 * 200 + 50) * SECOND) for each in range(5000) if each % 200 < 50]
+
+    join.batch(events(0, 5000), labels)
+
+    assert (join.fates["trained"], join.fates["skipped"]) == (4749, 0)
+
+
 def test_labels_that_were_held_back_fill_a_silence_even_after_newer_ones(tmp_path):
     join = Joining(tmp_path, window=1000, tolerance=1, default=0, max_silence=100)
     join.batch(events(0, 700), [*clicks(0, 300), *clicks(600, 700)])
@@ -125,6 +133,6 @@ def test_a_gap_that_comes_every_day_is_no_silence_unless_the_job_says_so(keys, d
 
     for day in range(20):
         own = [Event(day * 480 + n, f"{day}-{n}", START + (day * DAY + 180 * n + 1) * SECOND) for n in range(480)]
-        join.batch(own, [Label(each.key, START + (day + 1) * DAY * SECOND) for each in own[::5]])
+        join.batch(own, [Label(each.key, START + (day + 1) * DAY * SECOND + each.id % 480) for each in own[::5]])
 
     assert len({id_ // 480 for id_, _ in join.learned} - {0}) == days
