@@ -90,7 +90,6 @@ def predictions(
     features = {"row": "ignore", "time": "ignore"} | stream.features
     settings = {"label": "y", "features": features, "metrics_port": 0, "drift_threshold": 1000} | settings
     labels = {"path": folder.with_name("labels"), "key": stream.key, "time": "time", "default": 0} | keys
-    labels["max_silence"] = "4d"  # the shop closes over holidays
     with (
         patch.object(HonestScores, "add", noting),
         streamfit.Trainer(spark, "streamfit.models:auto", checkpoint=folder, **settings) as trainer,

@@ -69,6 +69,8 @@ def list_rejects(file: Path, selection: Selection, limit: int | None, as_json: b
     else:
         for cause in sorted({*totals, *groups}, key=lambda cause: (-totals.get(cause, 0), cause)):
             _print_group(cause, totals.get(cause), groups.get(cause, _Group()))
+        if of_labels := sum(each.count("rejected") for each in head.join.labels.values()) if head.join else 0:
+            print(f"The totals are of events. {of_labels:,} labels have been rejected too, and are among the examples.")
 
 
 def _collect(store: Store, head: Manifest, selection: Selection, limit: int | None) -> dict[str, _Group]:
@@ -85,7 +87,9 @@ def _collect(store: Store, head: Manifest, selection: Selection, limit: int | No
 
 
 def _print_group(cause: str, total: int | None, group: _Group) -> None:
-    print(f"{_one_line(cause)}: " + ("batches that were held back" if total is None else f"{total:,} in all"))
+    print(
+        f"{_one_line(cause)}: " + ("batches that were held back" if cause == _HELD_BACK else f"{total or 0:,} in all")
+    )
     for commit, reject in group.examples:
         alike = f" ({reject.count:,} records)" if reject.count > 1 else ""
         print(f"  commit {commit}, {_one_line(reject.origin)}: {_one_line(reject.reason)}{alike}")

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, Literal, NamedTuple, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, StrictBool, field_validator, model_validator
 
-from streamfit.config.quantities import Deadline, Interval
+from streamfit.config.quantities import Deadline, Interval, OptionalDeadline
 from streamfit.config.settings import ModelSettings, Name, Number, Scalar, Section
 from streamfit.config.sources import SOURCE_KEYS, DirectorySource, KafkaSource, Source, parse_source
 from streamfit.config.validation import nearest, validate
@@ -26,6 +26,7 @@ Names = Annotated[
 _OF_THE_CLUSTER = ("bootstrap_servers", "security", "connector_jars", "format", "schema_registry")
 """What a topic of labels takes from `[source]`, unless it names servers of its own."""
 _LONGEST_TOLERANCE = 60.0
+_HOUR_MS = 3_600_000
 
 
 class Sides(Section, Generic[T]):
@@ -58,7 +59,7 @@ class JoinSettings(Section):
     column: Name | None = None
     value: Scalar | None = None
     keep_negatives: Annotated[Number, Field(gt=0, le=1)] = 1.0
-    max_silence: Deadline = Field(default="1h")  # type: ignore[assignment]
+    max_silence: OptionalDeadline = None
     on_silence: Literal["wait", "skip", "default"] = "wait"
     close_when_idle: StrictBool = True
 
@@ -74,6 +75,16 @@ class JoinSettings(Section):
     @property
     def tolerance_ms(self) -> int:
         return round(1000 * (min(self.window / 10, _LONGEST_TOLERANCE) if self.tolerance is None else self.tolerance))
+
+    @property
+    def has_max_silence(self) -> bool:
+        return "max_silence" in self.model_fields_set
+
+    @property
+    def max_silence_ms(self) -> float:
+        if self.has_max_silence:
+            return 1000 * (self.max_silence or math.inf)
+        return min(max(_HOUR_MS, self.window_ms / 10), self.window_ms + self.tolerance_ms)
 
     def keying(self, side: Literal["events", "labels"]) -> Keying:
         key, time, unit, day_first = (
@@ -103,6 +114,8 @@ class JoinSettings(Section):
             raise ValueError(
                 "set `column` for a label that its record holds, or `value` for its mere presence, not both"
             )
+        if self.value is not None and self.value == self.default:
+            raise ValueError("`value` and `default` must differ, or every event would get the same label")
         needs = {
             "wait": self.wait is not None,
             "value": self.value is not None,

@@ -32,7 +32,7 @@ def parse_duration(value: Any) -> float:
         terms = _TERM.finditer(value.lower())
         value = sum(float(term[1]) * _SECONDS[str(term.lastgroup)] for term in terms)
     if type(value) not in (int, float) or not 0 <= value <= _LONGEST:
-        raise ValueError(f'{value!r} is not a duration, such as "500ms", "30s", "10m" or "24h"')
+        raise ValueError(f'{value!r} is not a duration, such as "500ms", "30s", "10m", "24h" or "7d"')
     return float(value)
 
 

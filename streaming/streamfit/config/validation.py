@@ -47,7 +47,9 @@ def validate(
         lines = (
             f"{spell(place) + ': ' if spell(place) else ''}{_either(messages)}" for place, messages in findings.items()
         )
-        raise ConfigError("\n".join(line if line[-1] in ".?" else f"{line}." for line in lines)) from None
+        raise ConfigError(
+            "\n".join(line if line[-1] in ".?" else f"{line}." for line in dict.fromkeys(lines))
+        ) from None
 
 
 def _either(messages: list[str]) -> str:

@@ -173,7 +173,9 @@ class BatchTrainer:
         compared, far_worse = baseline.observe(base.baseline, losses, outcome.report.baseline, settings.score_window)
         supplied = {name for split in attempt.splits.values() for name in split.supplied}
         all_filled = self._fills.observe(_of_records(batch, signature), supplied, outcome.rows)
-        one_class_batches, one_class_warning = one_class.observe(base.one_class_batches, outcome.report.label_counts)
+        one_class_batches, one_class_warning = one_class.observe(
+            base.one_class_batches, outcome.report.label_counts, bool(base.join)
+        )
         watched = {
             "model": champion.record if changed_model else base.model,
             "definition": champion.spec.definition,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,8 @@ from streamfit.protocol.errors import InputError
 from streamfit.protocol.schema import to_fields
 from streamfit.sources.joined_batch import LabelInput
 from streamfit.store.manifest import Manifest
+
+log = logging.getLogger("streamfit")
 
 
 @dataclass
@@ -61,6 +64,8 @@ def read_labels(
     own.labels.counts.update(read=rejected, rejected=rejected)
     update: dict[str, Any] = {"recent_rejects": recent}
     if outcome.rows:
+        if is_new:
+            log.info("The label %r is %s.", name, reading.origin)
         update |= {"fields": to_fields(labels.fields), "decoded_fields": batch.decoded_fields}
     own.state = own.state.model_copy(update=update)
     found.count += outcome.rows

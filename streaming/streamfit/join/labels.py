@@ -65,7 +65,7 @@ class Labels:
         if not (is_dropped := is_copy | is_late).all():
             kept = rows.append_column(_MISSED, pa.array(missed)).filter(~is_dropped)
             self.parts.append(Part.of(self._files, kept, (CORRECTED, COUNTED)))
-            self.counts.update(stored=len(kept), stored_times=len(np.unique(numbers(kept, TIME))))
+            self.counts["stored"] += len(kept)
 
     def find(self, events: pa.RecordBatch, is_whole: bool) -> Found:
         """Unless the window `is_whole`, a label after the wait counts only if it is too late for its correction."""

@@ -113,8 +113,7 @@ class Lessons:
         if self.join.default is None or self.join.on_silence == "default":
             found = Silences(skipped=found.skipped)
         else:
-            stored, times = (self.labels.counts[each] for each in ("stored", "stored_times"))
-            labels = Seen(self.labels.parts, stored, self.watermark.labels, times / max(stored, 1))
+            labels = Seen(self.labels.parts, self.labels.counts["stored"], self.watermark.labels)
             found, undecided = silences.advanced(found, self.join, events, labels, self.labels.forgotten, earliest_new)
             self.watermark.held = math.inf if is_at_end else undecided
         update = {

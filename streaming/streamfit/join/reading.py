@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,10 @@ def milliseconds(seconds: pa.Array) -> np.ndarray:
     return np.round(seconds.to_numpy() * 1000).astype(np.int64)
 
 
+def spell_time(milliseconds: int) -> str:
+    return datetime.fromtimestamp(milliseconds // 1000, UTC).isoformat()
+
+
 def as_value(value: Scalar | None, kind: pa.DataType) -> pa.Scalar:
     """A `default` or a `value`, in the type in which its label is stored."""
     if value is None or kind != pa.string():
@@ -91,6 +96,11 @@ class LabelReading:
         found = {}
         if join.value is None and not (may_be_presence and not fields.get(source.name)):
             found = {label: fields.require(name, "column", advice) for label, name in names.items()}
+        if fields and not found and join.value is None and (isinstance(join.default, str) or join.default == 1):
+            raise InputError(
+                f"{source.section}: the labels have no column {source.name!r}, so a record's presence is the label 1, "
+                f"which does not go with the `default` {join.default!r}. Set `column`, or `value`."
+            )
         is_text = isinstance(join.default, str) or isinstance(join.value, str)
         types = {
             label: "string"
@@ -108,6 +118,15 @@ class LabelReading:
     @property
     def columns(self) -> tuple[Column, ...]:
         return (*self.keys, self.time, *self.values.values())
+
+    @property
+    def origin(self) -> str:
+        """What the label is, for a message."""
+        return (
+            f"read from {listing([each.name for each in self.values.values()])}"
+            if self.values
+            else "a record's presence"
+        )
 
     def split(self, rows: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray, dict[str, pa.Array]]:
         """Takes rows of `columns`, and gives their keys, their times and each label's values."""

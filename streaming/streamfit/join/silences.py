@@ -19,6 +19,8 @@ _SURPRISE = 20
 """Minus the log of the chance that a gap's events got none of the labels, had those come as before."""
 _EVENTS_BEFORE_LABELS = 1000
 """Nothing says how rare labels are before the first, so it takes this many events."""
+_WIDER = 3
+"""Times the events of any normal gap so far. Real labels come in bursts, which chance alone would not explain."""
 _DAY = 86_400_000
 _PERIODS = (_DAY, 7 * _DAY)
 _LEAD = 9
@@ -32,8 +34,6 @@ class Seen(NamedTuple):
     total: int
     """With the rows that the parts no longer have."""
     clock: float
-    independent: float = 1.0
-    """The share of rows that have a time of their own. An order's lines come or fail to come together."""
 
     def count_before(self, time: float) -> int:
         return self.total - sum(each.count - each.count_before(time) for each in self.parts)
@@ -57,23 +57,26 @@ def advanced(
 
     It also returns the start of a gap that the events are still in, if that may yet prove to be a silence.
     """
-    longest, now = min(1000 * join.max_silence, join.window_ms + join.tolerance_ms), min(events.clock, labels.clock)
+    longest, now = join.max_silence_ms, min(events.clock, labels.clock)
     if now == -math.inf:
         return known, math.inf
     since = min(known.judged_ms, earliest, now)
     start = max([*labels.around(since)[0], BEFORE_ALL if forgotten is None else forgotten])
     coming = sorted(each for each in labels.around(now)[1] if each <= labels.clock)[:1]
     spans = {rest for span in known.spans for rest in _gaps(span, labels.times_between(*span), longest)}
-    pauses, undecided = set(known.pauses), math.inf
+    pauses, widest, undecided = set(known.pauses), known.widest, math.inf
     for first, past in _gaps([start, *coming], labels.times_between(start, now), longest):
-        if _is_surprising(first, past, events, labels, longest):
-            if "max_silence" in join.model_fields_set or not _is_habit(first, past, pauses):
-                spans.add((first, past))
+        width = events.count_before(past) - events.count_before(first + 1)
+        is_usual = not join.has_max_silence and (width <= _WIDER * widest or _is_habit(first, past, pauses))
+        if not is_usual and _is_surprising(first, past, events, labels, longest):
+            spans.add((first, past))
             pauses.add((first, past))
         elif past > now:
             undecided = -math.inf if first == BEFORE_ALL else first
+        elif first > BEFORE_ALL:
+            widest = max(widest, width)
     recent = sorted(each for each in pauses if each[0] > BEFORE_ALL and each[1] > now - max(_PERIODS) - _DAY)
-    update = {"judged_ms": int(now), "spans": tuple(sorted(spans)), "pauses": tuple(recent)}
+    update = {"judged_ms": int(now), "spans": tuple(sorted(spans)), "pauses": tuple(recent), "widest": widest}
     return known.model_copy(update=update), undecided
 
 
@@ -108,9 +111,7 @@ def _gaps(ends: Sequence[int], times: np.ndarray, longest: float) -> list[Span]:
 def _is_surprising(first: int, past: int, events: Seen, labels: Seen, longest: float) -> bool:
     if not (before := events.count_before(first + 1)):
         return events.count_before(past - longest) >= _EVENTS_BEFORE_LABELS
-    return (
-        labels.independent * labels.count_before(first + 1) * math.log(events.count_before(past) / before) >= _SURPRISE
-    )
+    return labels.count_before(first + 1) * math.log(events.count_before(past) / before) >= _SURPRISE
 
 
 def _is_habit(first: int, past: int, pauses: Iterable[Span]) -> bool:

@@ -44,9 +44,12 @@ class Watermark:
         self.held = math.inf
         """The labels' clock counts no further than this."""
         self._is_at_end = bool(looks[1] and looks[1].is_at_end)
+        is_long, is_overdue = (
+            self.silence_ms > join.max_silence_ms,
+            self.silence_ms > join.window_ms + join.tolerance_ms,
+        )
         self.is_silent = self._is_at_end and (
-            self.silence_ms > join.window_ms + join.tolerance_ms
-            or (self._is_suspect and (self.silence_ms > 1000 * join.max_silence or self._is_idle(join.window_ms)))
+            (is_long and (is_overdue or self._is_suspect)) or (self._is_suspect and self._is_idle(join.window_ms))
         )
 
     def before(self, age: int) -> float:

@@ -64,6 +64,8 @@ class Silences(Record):
     """The times of the labels before and after each that counts as an outage."""
     pauses: tuple[Span, ...] = ()
     """The same for all of the last days, to tell those that come every night."""
+    widest: int = 0
+    """The most events in a long gap that was taken for normal."""
     skipped: tuple[Span, ...] = ()
     """Around the events that have been skipped. A label that comes after all must not be learned as a correction."""
 

@@ -5,7 +5,7 @@ import uuid
 from collections import Counter
 from dataclasses import dataclass
 
-from streamfit.store.reader import Store
+from streamfit.store.reader import Store, commit_name
 from streamfit_connectors.filesystems.locations import open_folder
 from tests.campaigns.chaos.faults import Fault, inflict
 from tests.campaigns.chaos.streams import ROWS, Drops, Topic, TwoTopics
@@ -19,6 +19,14 @@ class Servers:
     standalone: Standalone
     hdfs: Hdfs
     kafka: Kafka
+
+
+def copy_start(store, copy):
+    """The first commit and the range log, as how two topics fall into batches depends on when they are read."""
+    first = store.manifest(1)
+    names = [commit_name(1), *first.waiting_files, *(each.file for each in first.parts.values())]
+    for name in [*names, *(f"ranges/0/{name}" for name in store.root.names("ranges/0"))]:
+        copy.root.create(name, store.root.read(name))
 
 
 def run_campaign(spark, servers, folder, source, faults, random):
@@ -53,8 +61,7 @@ def run_campaign(spark, servers, folder, source, faults, random):
     if stream.labels:
         closed = found["labels"]["y"]["events"]
         assert (closed["labelled"], closed["unlabelled"]) == ((due + 1) // 2, due // 2), f"labels were lost: {closed}"
-        for name in store.root.names("ranges/0"):  # how two topics fall into batches depends on when they are read
-            reference.root.create(f"ranges/0/{name}", store.root.read(f"ranges/0/{name}"))
+        copy_start(store, reference)
 
     with make_job(folder / "undisturbed", servers.standalone, stream, undisturbed) as job:
         job.start("train", "--until-idle").finish(timeout=240 + 5 * stream.batches)

@@ -50,6 +50,7 @@ def test_each_labels_table_has_the_shared_keys_and_its_own(tmp_path):
         (f'path = "l"\n{KEYS}wait = "2h"\ndefault = 0', "`wait` must be shorter than `window`"),
         (f'path = "l"\n{KEYS}keep_negatives = 0', "labels.keep_negatives: should be greater than 0"),
         (f'path = "l"\n{KEYS}time_unit = "days"', "labels.time_unit: should be 'auto', 's', 'ms', 'us' or 'ns'"),
+        (f'path = "l"\n{KEYS}default = 1\nvalue = 1', "`value` and `default` must differ"),
         (f'path = "l"\n{KEYS}default = nan', "labels.default: "),
         (
             'path = "l"\nkey = { events = ["a", "b"], labels = "a" }\ntime = "t"\nwindow = 1',

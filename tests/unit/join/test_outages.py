@@ -80,12 +80,21 @@ def test_a_gap_is_no_silence_if_labels_are_rare_or_the_events_paused_too(tmp_pat
     assert rare.fates["skipped"] == paused.fates["skipped"] == 0
 
 
-def test_labels_that_come_in_bursts_with_one_time_count_as_one(join):
-    labels = [Label(str(each), START + (each // 200 * 200 + 50) * SECOND) for each in range(5000) if each % 200 < 50]
+def test_a_gap_must_be_far_wider_than_the_normal_ones_so_far(join):
+    gaps = [range(4, 150), range(1000, 1400), range(2000, 3000), range(4000, 8000)]
 
-    join.batch(events(0, 5000), labels)
+    join.batch(events(0, 9000), [each for each in clicks(0, 9000, 0) if not any(int(each.key) in gap for gap in gaps)])
 
-    assert (join.fates["trained"], join.fates["skipped"]) == (4749, 0)
+    assert {*range(8893)} - {id_ for id_, _ in join.learned} == {*range(3897, 8000)}
+
+
+def test_a_silence_is_found_among_labels_that_share_their_times(join):
+    labels = [each._replace(time=START + (int(each.key) // 20 + 1) * 20 * SECOND) for each in clicks(0, 1000)]
+
+    join.batch(events(0, 1000), labels[:100] + labels[250:])
+
+    assert [each for each in join.learned if each[1] != 1 - each[0] % 2] == []
+    assert join.fates["skipped"] == 421
 
 
 def test_labels_that_were_held_back_fill_a_silence_even_after_newer_ones(tmp_path):
@@ -127,12 +136,12 @@ def test_events_that_were_skipped_are_not_corrected_when_their_labels_come_after
     assert (join.fates["skipped"], join.status()["corrections_waiting"]) == (494, 0)
 
 
-@pytest.mark.parametrize(("keys", "days"), [({}, 11), ({"max_silence": "1h"}, 0), ({"max_silence": "25h"}, 12)])
+@pytest.mark.parametrize(("keys", "days"), [({}, 11), ({"max_silence": "1h"}, 0), ({"max_silence": "never"}, 12)])
 def test_a_gap_that_comes_every_day_is_no_silence_unless_the_job_says_so(keys, days, tmp_path):
     join = Joining(tmp_path, window="7d", default=0, **keys)
 
     for day in range(20):
         own = [Event(day * 480 + n, f"{day}-{n}", START + (day * DAY + 180 * n + 1) * SECOND) for n in range(480)]
-        join.batch(own, [Label(each.key, START + (day + 1) * DAY * SECOND + each.id % 480) for each in own[::5]])
+        join.batch(own, [Label(each.key, START + (day + 1) * DAY * SECOND) for each in own[::5]])
 
     assert len({id_ // 480 for id_, _ in join.learned} - {0}) == days

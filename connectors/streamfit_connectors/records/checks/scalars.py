@@ -222,7 +222,7 @@ def _in_seconds(values: np.ndarray, is_number: np.ndarray, column: Column, check
     checked.refuse(
         is_number & np.isnan(scales),
         "is ambiguous: as seconds, milliseconds or finer units since 1970, it is no time from 1980 to 2099. Set "
-        "`time_unit`, or write it in ISO 8601",
+        "`time_unit`, or write it as 2026-01-31 or 2026-01-31T12:00:00Z",
     )
     seconds = np.where(is_number, values / scales, values)
     is_far = (seconds < _FIRST_DAY * 86_400) | (seconds > _LAST_DAY * 86_400)

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from streamfit.cli.launching.findings import NO_RECORDS, Finding, judge_rejects
+from streamfit.cli.launching.label_check import judge_labels
 from streamfit.cluster.halt import Halt
 from streamfit.cluster.jobs import cancellable
 from streamfit.cluster.slots import await_slots, count_slots
@@ -31,6 +32,7 @@ from streamfit.serving.versions import card_of
 from streamfit.sources.batch import Batch
 from streamfit.sources.choice import Attachment, choose_source
 from streamfit.sources.files.directory import files_at, is_finished, open_directory
+from streamfit.sources.joined_batch import JoinedBatch
 from streamfit.sources.replayable import ReplayableSource
 from streamfit.store.manifest import NOTHING, Manifest
 from streamfit.store.reader import Store
@@ -68,6 +70,7 @@ class Checks:
             ("versions", self._versions, {"slots"}),
             ("model", self._model, {"checkpoint", "versions"}),
             ("source", self._source, {"checkpoint"}),
+            *([("labels", self._labels, {"model", "source"})] if self._job.labels else []),
             *([("backfill", self._backfill, {"checkpoint"})] if self._job.backfill else []),
             *([("challengers", self._challengers, {"model", "source"})] if self._job.challengers else []),
             ("loop", self._loop, {"model"}),
@@ -150,6 +153,9 @@ class Checks:
         """Reads the oldest input, and scores it."""
         return self._with_sample(self._score, of_history=False)
 
+    def _labels(self) -> Finding:
+        return self._with_sample(self._match_labels, of_history=False)
+
     def _backfill(self) -> Finding:
         return self._with_sample(self._score, of_history=True)
 
@@ -182,6 +188,11 @@ class Checks:
         if retired:
             return Finding(f"{', '.join(retired)} will stay retired until its keys are edited", is_warning=True)
         return Finding("each builds on every node, and fits the source")
+
+    def _match_labels(self, batch: Batch, head: Manifest) -> Finding:
+        assert self._workers is not None
+        assert isinstance(batch, JoinedBatch)
+        return judge_labels(BatchLoader(self._context, self._settings, self._workers, self._halt), batch)
 
     def _score(self, batch: Batch, head: Manifest) -> Finding:
         if "model" not in self._passed:

@@ -10,9 +10,14 @@ from streamfit.protocol.training import LabelCount
 _FEWEST_ROWS = 100
 _SURPRISE = 50
 """Minus the log of such a batch's chance, were its rows drawn from all so far. It is high, as labels come in runs."""
+_OF_A_STREAM = (
+    "If a stream join makes the labels, it gives the matches first: use [labels] instead. If the input is sorted by "
+    "its label, shuffle it."
+)
+_OF_A_JOIN = "If all are no, labels may have been lost. If all are yes, check `key` and `column` under [labels]."
 
 
-def observe(before: int, counts: Mapping[str, LabelCount]) -> tuple[int, str]:
+def observe(before: int, counts: Mapping[str, LabelCount], is_joined: bool = False) -> tuple[int, str]:
     """Returns the count of such batches, and a warning each time that it has doubled."""
     for output, (positives, rows, share) in counts.items():
         chance = share if positives else 1 - share
@@ -27,7 +32,7 @@ def observe(before: int, counts: Mapping[str, LabelCount]) -> tuple[int, str]:
         return before + 1, (
             f"all {rows:,} labels of {output} are {'yes' if positives else 'no'}, and {share:.0%} of all so far "
             "are yes. "
-            "A model that learns one class at a time predicts whichever came last. If a stream join makes the labels, "
-            "it gives the matches first: use [labels] instead. If the input is sorted by its label, shuffle it."
+            "A model that learns one class at a time predicts whichever came last. "
+            + (_OF_A_JOIN if is_joined else _OF_A_STREAM)
         )
     return before, ""
