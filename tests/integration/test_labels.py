@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import streamfit
+from streamfit.cli.launching.checks import Checks
+from streamfit.config.job import load_job
 from streamfit.config.settings import CheckpointSettings
 from streamfit.engine import event_reader, spool
 from streamfit.sources.files import source as file_source
 from streamfit.store import repairs
 from tests import tally
-from tests.integration.harness import drop, node_processes, rejects, scrape, store_at
+from tests.integration.harness import Job, drop, node_processes, rejects, scrape, store_at
 from tests.integration.joined import OPTIONS, Directories, await_status, clicked, clicks, events, learned
 from tests.offline_join import START, closing_streams, in_pieces, offline_join, random_streams
 from tests.support import wait_until
@@ -292,3 +294,19 @@ def test_a_held_batch_skips_what_was_due_and_goes_on_waiting_for_the_rest(run, s
 
     assert (status["held_batches"], status["rows"]["skipped"], status["rows"]["waiting"]) == (1, 100, 104)
     assert learned(checkpoint) == clicked(range(96))
+
+
+@pytest.mark.long
+def test_check_says_how_many_labels_find_an_event_and_shows_keys_that_differ(spark, streams, tmp_path):
+    def check(**keys):
+        job = Job(tmp_path, **streams.attached(**keys))
+        checks = Checks(spark, load_job(job.file))
+        return dict(checks.run())["labels"], "labels" in checks.warned
+
+    streams.add(events(0, 100), clicks(0, 100))
+
+    assert check() == ("y is read from y, and 48 of the 48 labels from the sampled events' time have an event", False)
+    text, is_warning = check(key={"events": "time", "labels": "key"}, value=1)
+    assert is_warning
+    assert text.startswith("y is a record's presence, and 0 of the 48 labels")
+    assert "the labels are dated 2023-11-14T22:13:25+00:00 to 2023-11-14T22:15:03+00:00, with keys such as '0'" in text

@@ -41,7 +41,7 @@ def label_warnings(source: LabelSource, before: LabelState, now: LabelState) -> 
             "both sides spell the `key` alike, and that their times are in the same zone: `streamfit check` shows both."
         )
     if _has_doubled("stale", before, now):
-        yield f"{now.count('stale'):,} events so far came too late to find a label {source.name!r}, and were skipped."
+        yield f"events that come too late to find a label {source.name!r} are skipped: {now.count('stale'):,} so far."
 
 
 def _has_doubled(count: str, before: LabelState, now: LabelState) -> bool:
