@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,13 @@ _MOST_PACE = 3
 """Times their usual share of the rows. After a night with labels and no events, they would all come in one run."""
 
 
+class LatePositives(NamedTuple):
+    events: pa.RecordBatch
+    values: pa.Array
+    places: np.ndarray
+    """The other row that each precedes."""
+
+
 class Corrections:
     """The queue of one label's late positives, and the flows from which their share is estimated."""
 
@@ -27,50 +33,50 @@ class Corrections:
         self.parts = Part.opened(files, state.corrections)
         self.flows = state.flows
 
-    @property
-    def late_share(self) -> float:
-        """Of recent positives, those that came after the wait."""
-        _, early, late = self.flows
-        return late / (early + late) if late else 0.0
-
     def add(self, rows: pa.RecordBatch) -> None:
         """Takes events, each with its label's time and value."""
         unkeyed = rows.select([name for name in rows.schema.names if not name.startswith((KEY, SORTED, ORDER))])
         self.parts = merged([*self.parts, Part.of(self._files, unkeyed, [_LEARNED])])
-        self.flows = (*self.flows[:2], self.flows[2] + len(rows))
 
-    def observe(self, events: int, positives: int) -> None:
-        """Takes events that are learned for the first time."""
-        fading = _MEMORY_EVENTS / (_MEMORY_EVENTS + events)
-        seen, early, late = (each + new for each, new in zip(self.flows, (events, positives, 0), strict=True))
-        self.flows = (seen * fading, early * fading, late * fading)
+    def spread(self, due: np.ndarray, is_negative: np.ndarray, kept: float) -> tuple[list[LatePositives], np.ndarray]:
+        """Places the late positives among other rows, which are due at rising times and have `kept` of the negatives.
 
-    def take(self, due: np.ndarray, kept: float) -> Iterator[tuple[pa.RecordBatch, pa.Array, np.ndarray]]:
-        """Takes the rising times at which other rows are due. Yields events, their values and the rows to precede.
-
-        `kept` is the share of the events that those rows are.
+        It also gives each of those rows the share of recent positives that were late. Neither depends on any later
+        row or label, or a backlog's predictions would know the future.
         """
-        if not (self.parts and len(due)):
-            return
-        gap = kept * self.flows[0] / (_MOST_PACE * max(self.flows[2], self._queued()))
-        spans = [
-            (each, span)
-            for each in self.parts
-            if (span := each.due(_LEARNED, due[-1] + 1)[: math.ceil(len(due) / gap)])
-        ]
-        times = np.concatenate(
-            [np.empty(0, np.int64), *(numbers(each.rows(), TIME)[span.start : span.stop] for each, span in spans)]
-        )
-        order, steps = np.argsort(times, kind="stable"), np.arange(len(times)) * gap
-        places = np.empty(len(times), np.int64)
-        places[order] = np.maximum.accumulate(np.searchsorted(due, times[order]) - steps) + steps + 1e-6
+        events = np.where(is_negative, min(1 / kept, _MEMORY_EVENTS), 1)
+        passed = np.cumsum(events)
+        growth = np.exp(passed / _MEMORY_EVENTS)
+
+        def faded(before: float, new: np.ndarray) -> np.ndarray:
+            return (before + np.cumsum(new * growth)) / growth
+
+        def late_flow(places: np.ndarray) -> np.ndarray:
+            return faded(self.flows[2], np.bincount(places, minlength=len(due))[: len(due)])
+
+        seen, early = faded(self.flows[0], events), faded(self.flows[1], ~is_negative)
+        spans = [(each, span) for each in self.parts if (span := each.due(_LEARNED, due[-1] + 1))]
+        own = (numbers(each.rows(), TIME)[span.start : span.stop] for each, span in spans)
+        times = np.concatenate([np.empty(0, np.int64), *own])
+        order = np.argsort(times, kind="stable")
+        earliest = np.searchsorted(due, times[order])
+        gaps = seen[earliest] / (_MOST_PACE * late_flow(earliest)[earliest])
+        steps, places = np.cumsum(gaps) - gaps, np.empty(len(times), np.int64)
+        slots = np.maximum.accumulate((passed - events)[earliest] - steps) + steps
+        places[order] = np.searchsorted(passed, slots + 1e-6, "right")
+        late = late_flow(places)
+        self.flows = (float(seen[-1]), float(early[-1]), float(late[-1]))
+        return self._take(spans, places, len(due)), late / np.where(late > 0, early + late, 1)
+
+    def _take(self, spans: list[tuple[Part, range]], places: np.ndarray, count: int) -> list[LatePositives]:
+        """Those whose place is past the last of the `count` rows stay in the queue."""
+        taken = []
         for part, span in spans:
             own, places = places[: len(span)], places[len(span) :]
-            if len(own := own[own < len(due)]):
+            if len(own := own[own < count]):
                 rows = part.rows().slice(span.start, len(own))
                 part.cursors[_LEARNED] += len(own)
-                yield rows, next(rows.column(name) for name in rows.schema.names if name.startswith(VALUE)), own
+                values = next(rows.column(name) for name in rows.schema.names if name.startswith(VALUE))
+                taken.append(LatePositives(rows, values, own))
         self.parts = [rest for each in self.parts for rest in each.without_first(each.done)]
-
-    def _queued(self) -> int:
-        return sum(each.count - each.done for each in self.parts)
+        return taken

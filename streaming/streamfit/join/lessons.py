@@ -75,7 +75,8 @@ class Release:
     lesson: Lesson
     fates: np.ndarray
     rejects: Sequence[Reject]
-    positives: int
+    is_negative: np.ndarray
+    """For each row of the lesson."""
     sampled_out: int
     last_time: int
 
@@ -145,33 +146,38 @@ class Lessons:
         labelled = self._labelled(rows, found.values, np.flatnonzero(is_kept), columns)
         fates = np.where(is_kept, Fate.REJECTED, Fate.SKIPPED).astype(np.int8)
         fates[labelled.positions] = Fate.TRAINED
-        weights = np.where(is_negative[labelled.positions], 1 / join.keep_negatives, 1)
+        is_negative = is_negative[labelled.positions]
+        weights = np.where(is_negative, 1 / join.keep_negatives, 1)
         lesson = Lesson(
             self._for_nodes(labelled, weights, columns), times[labelled.positions] + join.wait_ms + join.tolerance_ms
         )
-        positives, sampled_out = int((is_usable & ~is_negative).sum()), int((is_usable & ~is_kept).sum())
-        return Release(lesson, fates, labelled.rejects, positives, sampled_out, int(times[-1]))
+        sampled_out = int((is_usable & ~is_kept).sum())
+        return Release(lesson, fates, labelled.rejects, is_negative, sampled_out, int(times[-1]))
 
     def with_corrections(self, releases: Sequence[Release], columns: ModelColumns) -> Lesson:
         """Counts these, and spreads the late positives that are due among their rows."""
         first = Lesson.in_order([each.lesson for each in releases])
-        sampled_out = sum(each.sampled_out for each in releases)
         self._note_skipped(max(each.last_time for each in releases) + 1)
-        self.labels.counts["sampled_out"] += sampled_out
-        self.corrections.observe(events := len(first.due) + sampled_out, sum(each.positives for each in releases))
+        self.labels.counts["sampled_out"] += sum(each.sampled_out for each in releases)
+        if not len(first.due) or (self.join.wait is None and not self.corrections.parts):
+            return first
+        order = np.argsort(np.concatenate([each.lesson.due for each in releases]), kind="stable")
+        is_negative = np.concatenate([each.is_negative for each in releases])[order]
+        late, shares = self.corrections.spread(
+            first.due - self.join.tolerance_ms, is_negative, self.join.keep_negatives
+        )
+        if (share := late_share_column(self.labels.name)) in columns.columns:
+            values = pa.array(shares.astype(np.float32))
+            first = Lesson(first.rows.set_column(columns.columns.index(share), share.name, values), first.due)
         lessons, places = [], []
-        for rows, values, own in self.corrections.take(
-            first.due - self.join.tolerance_ms, len(first.due) / max(events, 1)
-        ):
-            labelled = self._labelled(rows, {self.labels.name: values}, np.arange(len(rows)), columns)
-            places.append(own[labelled.positions])
+        for each in late:
+            labelled = self._labelled(
+                each.events, {self.labels.name: each.values}, np.arange(len(each.events)), columns
+            )
+            places.append(each.places[labelled.positions])
             lessons.append(Lesson(self._for_nodes(labelled, np.ones(len(places[-1])), columns), first.due[places[-1]]))
             self.labels.counts["corrected"] += len(places[-1])
-        rows, due = Lesson.in_order([*lessons, first], np.concatenate([*places, np.arange(len(first.due))]))
-        if (share := late_share_column(self.labels.name)) in columns.columns:
-            values = pa.array(np.full(len(rows), self.corrections.late_share, np.float32))
-            rows = rows.set_column(columns.columns.index(share), share.name, values)
-        return Lesson(rows, due)
+        return Lesson.in_order([*lessons, first], np.concatenate([*places, np.arange(len(first.due))]))
 
     def close(self, rows: pa.RecordBatch, columns: ModelColumns) -> Closed:
         times, found = numbers(rows, TIME), self.labels.find(rows, is_whole=True)

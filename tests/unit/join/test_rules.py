@@ -153,7 +153,46 @@ def test_late_positives_never_come_alone_or_in_one_run(tmp_path):
     places = [place for place, row in enumerate(morning) if row["id"] < 2000]
     assert len(places) == 200
     assert np.diff(places).min() > 3
-    assert morning[0]["(late share of y)"] == pytest.approx(200 / 300, rel=0.02)
+    assert morning[-1]["(late share of y)"] == pytest.approx(200 / 300, rel=0.02)
+
+
+def late_and_early(count):
+    return sorted([*clicks(0, count, delay=50, every=7), *clicks(0, count, every=11)], key=lambda each: each.time)
+
+
+@pytest.mark.parametrize("keep_negatives", [1, 0.3])
+def test_what_is_learned_from_a_backlog_owes_nothing_to_later_labels(tmp_path, keep_negatives):
+    keys = {"window": 1000, "wait": 10, "tolerance": 1, "default": 0, "keep_negatives": keep_negatives}
+    burst = [Label(str(each), START + 600 * SECOND) for each in range(100, 400, 5)]
+    later = [Label(str(each), START + 2000 * SECOND) for each in range(1200, 1900)]
+    learned = []
+    for name, labels in (("plain", burst), ("more", [*burst, *later])):
+        labels = sorted([*late_and_early(4000), *labels], key=lambda each: each.time)
+        rows = Joining(tmp_path / name, **keys).batch(events(0, 4000), labels)
+        learned.append(rows[: next(place for place, row in enumerate(rows) if row["id"] >= 1900)])
+
+    assert learned[0] == learned[1]
+    shares = [row["(late share of y)"] for row in learned[0] if not row["y"]]
+    assert shares[0] == 0 < shares[-1]
+
+
+def test_a_backlog_weighs_each_negative_as_a_live_run_does(tmp_path):
+    keys = {"window": 1000, "wait": 10, "tolerance": 1, "default": 0}
+    backlog, live = Joining(tmp_path / "backlog", **keys), Joining(tmp_path / "live", **keys)
+    labels = late_and_early(4000)
+
+    backlog.batch(events(0, 4000), labels)
+    for first in range(0, 4000, 200):
+        live.batch(
+            events(first, first + 200), [each for each in labels if 0 <= (each.time - START) / SECOND - first < 200]
+        )
+
+    expected, found = (
+        {row["id"]: row["(late share of y)"] for row in each.rows if not row["y"] and 1000 < row["id"] < 3900}
+        for each in (live, backlog)
+    )
+    assert found == pytest.approx(expected, abs=0.005)
+    assert found[3898] == pytest.approx(10 / 17, abs=0.01)
 
 
 def test_a_label_that_comes_after_a_quiet_spell_has_ended_the_wait_is_a_correction(tmp_path):
