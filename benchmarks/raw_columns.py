@@ -1,4 +1,4 @@
-"""`init` and then `train`, unedited, on real streams, beside the best of twelve settings of Vowpal Wabbit."""
+"""`init` and then `train`, with no tuning, on real streams, beside the best of twelve settings of Vowpal Wabbit."""
 
 import json
 import os
