@@ -19,6 +19,8 @@ _MOST_PACE = 3
 
 
 class LatePositives(NamedTuple):
+    """Events to learn again, with the labels that came after their wait."""
+
     events: pa.RecordBatch
     values: pa.Array
     places: np.ndarray
@@ -38,13 +40,16 @@ class Corrections:
         unkeyed = rows.select([name for name in rows.schema.names if not name.startswith((KEY, SORTED, ORDER))])
         self.parts = merged([*self.parts, Part.of(self._files, unkeyed, [_LEARNED])])
 
-    def spread(self, due: np.ndarray, is_negative: np.ndarray, kept: float) -> tuple[list[LatePositives], np.ndarray]:
-        """Places the late positives among other rows, which are due at rising times and have `kept` of the negatives.
+    def spread(
+        self, due: np.ndarray, is_negative: np.ndarray, keep_negatives: float
+    ) -> tuple[list[LatePositives], np.ndarray]:
+        """Places the late positives among other rows, which are due at rising times.
 
         It also gives each of those rows the share of recent positives that were late. Neither depends on any later
         row or label, or a backlog's predictions would know the future.
         """
-        events = np.where(is_negative, min(1 / kept, _MEMORY_EVENTS), 1)
+        # A kept negative stands for the others. The cap keeps `growth` finite.
+        events = np.where(is_negative, min(1 / keep_negatives, _MEMORY_EVENTS), 1)
         passed = np.cumsum(events)
         growth = np.exp(passed / _MEMORY_EVENTS)
 
@@ -69,7 +74,7 @@ class Corrections:
         return self._take(spans, places, len(due)), late / np.where(late > 0, early + late, 1)
 
     def _take(self, spans: list[tuple[Part, range]], places: np.ndarray, count: int) -> list[LatePositives]:
-        """Those whose place is past the last of the `count` rows stay in the queue."""
+        """Takes from the queue those whose place is among the `count` rows."""
         taken = []
         for part, span in spans:
             own, places = places[: len(span)], places[len(span) :]
