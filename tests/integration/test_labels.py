@@ -12,8 +12,11 @@ from streamfit.cli.launching.checks import Checks
 from streamfit.config.job import load_job
 from streamfit.config.settings import CheckpointSettings
 from streamfit.engine import event_reader, spool
+from streamfit.engine.policies import drift
+from streamfit.serving.versions import Versions
 from streamfit.sources.files import source as file_source
 from streamfit.store import repairs
+from streamfit_connectors.filesystems.local import LocalFolder
 from tests import tally
 from tests.integration.harness import Job, drop, node_processes, rejects, scrape, store_at
 from tests.integration.joined import OPTIONS, Directories, await_status, clicked, clicks, events, learned
@@ -89,6 +92,31 @@ def test_an_event_of_a_backlog_is_scored_by_the_model_of_its_time_for_each_model
     known = [each for each in known if each > 0]
     assert (status["scored"], status["overall_scores"]["loss"]) == (len(known), pytest.approx(np.mean(known)))
     assert status["models"]["worse"]["difference"] == pytest.approx(5)
+
+
+def test_the_gate_and_the_drift_detector_read_only_the_scores_of_arrivals(make_trainer, streams, tmp_path, monkeypatch):
+    def until_idle(first, past):
+        streams.add(events(first, past), clicks(first, past))
+        features = {"id": "number", "key": "ignore", "time": "ignore"}
+        gate = {"publish": served, "publish_metric": "loss", "publish_limit": 100}
+        trainer = make_trainer("streamfit.models:linear", features=features, batch_size=8, **gate)
+        trainer.attach(**streams.attached(), until_idle=True)
+        assert trainer.await_termination(timeout=240)
+        return trainer.status()
+
+    served, watched, observe = tmp_path / "served", [], drift.observe
+    monkeypatch.setattr(drift, "observe", lambda head, new, limit: watched.extend(new) or observe(head, new, limit))
+
+    status = until_idle(0, 180)  # those whose window closes came before the first step
+    assert status["steps"] > 0
+    assert (status["scored"], watched, list(served.glob("[0-9]*"))) == (0, [], [])
+
+    status = until_idle(180, 600)
+    total, rows = np.sum(watched, axis=0)
+    assert rows == status["scored"] < status["rows"]["trained"]
+    assert total / rows == pytest.approx(status["overall_scores"]["loss"], rel=1e-4)
+    (card,) = Versions(LocalFolder(served)).cards()
+    assert card["gate"]["value"] == pytest.approx(status["recent_scores"]["loss"])
 
 
 def test_no_event_is_scored_by_a_later_model_when_a_batch_has_the_same_hours_twice(run, streams, monkeypatch):
