@@ -66,8 +66,9 @@ class FromKafka:
                 "labels": stream.labels | {"max_records_per_batch": 100_000},
                 "challengers": {"twin": {}},
                 "cluster": {"workers": 2},
-                # The series of older commits, each with its deltas, would still be filling up at the end.
-                "checkpoint": {"path": checkpoint, "every": "5s", "keep_older": 0},
+                # The files peak once two chains of deltas are full, which must be early. The series of older
+                # commits, each with its deltas, would still be filling up at the end.
+                "checkpoint": {"path": checkpoint, "every": "1s", "keep_older": 0},
                 "spark": servers.standalone.conf(2) | _AS_IN_PRODUCTION | {"spark.executor.extraJavaOptions": None},
             }
             with Job(servers.folder, "tests.models:tally_and_network", **sections) as job:
