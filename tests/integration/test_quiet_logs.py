@@ -10,6 +10,9 @@ from tests.services.process import LIGHT_JVM
 PROGRAM = f"""
 import threading
 
+import pytest
+from py4j.protocol import Py4JError
+
 from streamfit.cli.session import spark_session
 
 conf = {{"spark.master": "local[1]", "spark.ui.enabled": "false", "spark.driver.extraJavaOptions": "{LIGHT_JVM}"}}
@@ -28,6 +31,11 @@ DYING_JVM = """
     context = spark.sparkContext
     total = context.accumulator(0)
     context.parallelize([1]).foreach(total.add)
+    # A JVM that exits breaks the call that Py4J's finalizer thread may be in. A timeout does so without a race.
+    pause = context._jvm.Thread.sleep
+    context._gateway._gateway_client.get_thread_connection().socket.settimeout(0.01)
+    with pytest.raises(Py4JError):
+        pause(60_000)
     closed = threading.Event()
     context._accumulatorServer.close_request = lambda _: closed.set()
     context._gateway.proc.kill()

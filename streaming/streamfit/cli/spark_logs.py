@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,6 +35,12 @@ def silence_pyspark(context: SparkContext) -> None:
         for name in _ERROR_LOGGERS:
             PySparkLogger.getLogger(name).disabled = True
     warnings.filterwarnings("ignore", "Unable to cleanly shutdown Spark JVM", RuntimeWarning)
+    # Py4J reports a broken call to the root logger. Its finalizer thread may be in one whenever the JVM exits.
+    logging.getLogger().addFilter(_is_not_from_py4j)
     # When the JVM dies, this server's thread would print a traceback. PySpark has no setting for it.
     if server := getattr(context, "_accumulatorServer", None):
         server.handle_error = lambda *_: log.debug("Spark's accumulator connection ended.", exc_info=True)
+
+
+def _is_not_from_py4j(record: logging.LogRecord) -> bool:
+    return Path(record.pathname).parent.name != "py4j"
