@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from streamfit.cluster.halt import Halted, hide_from_py4j
 from streamfit.cluster.jobs import spark_message
 from streamfit.sources.query_errors import classify, start_failure
 from streamfit_connectors.filesystems.contract import Folder
 from streamfit_connectors.spark.logs import QueryLog
+from streamfit_connectors.spark.sessions import callback_connection
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame
@@ -21,6 +23,18 @@ def query_log(root: Folder, generation: int) -> QueryLog:
     return QueryLog(root, f"spark/{generation}")
 
 
+@dataclass
+class _Callback:
+    """A function that can be taken back from the JVM. Neither side can collect a cycle that runs through both."""
+
+    function: Callable[[DataFrame, int], None] | None
+
+    def __call__(self, frame: DataFrame, number: int) -> None:
+        if not (function := self.function):
+            raise Halted
+        function(frame, number)
+
+
 class Query:
     """A running query. With no `trigger`, it ends after the input that is there now."""
 
@@ -28,16 +42,20 @@ class Query:
         self, stream: DataFrame, log: QueryLog, trigger: float | None, on_batch: Callable[[DataFrame, int], None]
     ) -> None:
         self._failure: Exception | None = None
+        self._connection: Any = None
 
         def guarded(frame: DataFrame, number: int) -> None:
             try:
+                if self._connection is None:
+                    self._connection = callback_connection(stream.sparkSession)
                 on_batch(frame, number)
             except Exception as error:
                 self._failure = error  # its class would not survive the way through Java
                 raise Halted(error) from None
 
         hide_from_py4j()
-        writer = stream.writeStream.foreachBatch(guarded).option("checkpointLocation", log.uri)
+        self._callback = _Callback(guarded)
+        writer = stream.writeStream.foreachBatch(self._callback).option("checkpointLocation", log.uri)
         if trigger is None:
             writer = writer.trigger(availableNow=True)
         else:
@@ -63,3 +81,6 @@ class Query:
     def stop(self) -> None:
         with suppress(Exception):  # the JVM may be gone
             self.handle.stop()
+            self._callback.function = None
+            if self._connection is not None:  # or each query would leave a socket and a thread behind
+                self._connection.shutdown()

@@ -23,6 +23,7 @@ from streamfit.store.manifest import Manifest
 from streamfit.store.ranges import RangeLog
 from streamfit.store.reader import Store
 from streamfit_connectors.spark.logs import QueryLog
+from streamfit_connectors.spark.sessions import clone_session
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -242,7 +243,7 @@ def next_look(started: float, trigger: float | None) -> float:
 
 def _own_session(spark: SparkSession, is_local: bool) -> SparkSession:
     """Returns a copy of the user's session, with settings that suit a stream which only plans."""
-    session = type(spark)(spark.sparkContext, spark._jsparkSession.cloneSession())
+    session = clone_session(spark)
     # Spark would run a task for each file of a batch, only to look at its size.
     session.conf.set("spark.sql.sources.parallelPartitionDiscovery.parallelism", spark.sparkContext.defaultParallelism)
     if is_local and not spark.conf.get(_MANAGER_KEY, None):

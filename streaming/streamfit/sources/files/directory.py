@@ -11,6 +11,7 @@ from streamfit.sources.files.tables import current_files, find_tables
 from streamfit_connectors.filesystems.contract import Folder, is_hidden
 from streamfit_connectors.filesystems.locations import open_folder, relative_to, without_globs
 from streamfit_connectors.spark.logs import QueryLog
+from streamfit_connectors.spark.sessions import clone_session
 
 if TYPE_CHECKING:
     from pyspark.sql import DataFrame, SparkSession
@@ -59,8 +60,11 @@ def files_at(spark: SparkSession, location: str, what: str) -> tuple[Folder, lis
 
 def listing_stream(spark: SparkSession, folder: Folder, max_files: int | None) -> DataFrame:
     """Returns a stream of the directory's finished files, whose contents Spark does not read."""
+    session = clone_session(spark)
+    # Spark would keep each file's status, up to 250 MB of them, in a cache that a stream never reads.
+    session.conf.set("spark.sql.hive.filesourcePartitionFileCacheSize", 0)
     return (
-        spark.readStream.format("binaryFile")
+        session.readStream.format("binaryFile")
         .schema("path string, modificationTime timestamp, length long, content binary")
         .options(**({"maxFilesPerTrigger": max_files} if max_files else {}))
         .option("maxFileAge", _ANY_AGE)
