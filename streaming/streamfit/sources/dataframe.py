@@ -63,6 +63,7 @@ class DataFrameSource(StreamSource):
             submit(PendingBatch(partial(self._plan, frame, position)))
 
         if self._query:
+            self._query.stop()  # one that has failed still holds its callback
             self._upstream.require_source()
         self._query = Query(stream, self._log, self._trigger, on_batch)
 

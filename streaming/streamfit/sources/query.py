@@ -28,11 +28,22 @@ class _Callback:
     """A function that can be taken back from the JVM. Neither side can collect a cycle that runs through both."""
 
     function: Callable[[DataFrame, int], None] | None
+    _raised: Halted | None = None
 
     def __call__(self, frame: DataFrame, number: int) -> None:
         if not (function := self.function):
             raise Halted
-        function(frame, number)
+        try:
+            function(frame, number)
+        except Halted as error:
+            self._raised = error
+            raise
+
+    def take_back(self) -> None:
+        self.function = None
+        if error := self._raised:  # PySpark keeps it, and its frames lead to the query
+            error.__traceback__ = error.__context__ = None
+            error.args = ()
 
 
 class Query:
@@ -81,6 +92,6 @@ class Query:
     def stop(self) -> None:
         with suppress(Exception):  # the JVM may be gone
             self.handle.stop()
-            self._callback.function = None
+            self._callback.take_back()
             if self._connection is not None:  # or each query would leave a socket and a thread behind
                 self._connection.shutdown()

@@ -58,13 +58,18 @@ def files_at(spark: SparkSession, location: str, what: str) -> tuple[Folder, lis
     return folder, names
 
 
-def listing_stream(spark: SparkSession, folder: Folder, max_files: int | None) -> DataFrame:
-    """Returns a stream of the directory's finished files, whose contents Spark does not read."""
+def listing_session(spark: SparkSession) -> SparkSession:
+    """Returns a session for `listing_stream`. Keep it, as Spark holds a listener for each one that has run a query."""
     session = clone_session(spark)
     # Spark would keep each file's status, up to 250 MB of them, in a cache that a stream never reads.
     session.conf.set("spark.sql.hive.filesourcePartitionFileCacheSize", 0)
+    return session
+
+
+def listing_stream(spark: SparkSession, folder: Folder, max_files: int | None) -> DataFrame:
+    """Returns a stream of the directory's finished files, whose contents Spark does not read."""
     return (
-        session.readStream.format("binaryFile")
+        spark.readStream.format("binaryFile")
         .schema("path string, modificationTime timestamp, length long, content binary")
         .options(**({"maxFilesPerTrigger": max_files} if max_files else {}))
         .option("maxFileAge", _ANY_AGE)

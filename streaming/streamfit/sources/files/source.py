@@ -18,7 +18,7 @@ from streamfit.sources.contract import ADOPT
 from streamfit.sources.decoding import Decoding
 from streamfit.sources.files.batch import FileBatch, input_file, logged_batch, look_up
 from streamfit.sources.files.cleaning import DirectoryCleaner
-from streamfit.sources.files.directory import listed_files, listing_stream
+from streamfit.sources.files.directory import listed_files, listing_session, listing_stream
 from streamfit.sources.files.lag import DirectoryLagProbe
 from streamfit.sources.files.selection import Selection
 from streamfit.sources.files.tables import RECHECK_SECONDS, TableGuard, commit_states, find_tables
@@ -58,6 +58,7 @@ class FileSource(ReplayableSource):
         super().__init__(spark, decoding, store, generation, trigger, backfill)
         if folder.local_path(""):  # a Spark job would look at the files that a trigger has listed
             self._spark.conf.set("spark.sql.sources.parallelPartitionDiscovery.threshold", str(2**31 - 1))
+        self._listing_session = listing_session(self._spark)
         self.name = folder.uri
         self._folder = folder
         self._selection = Selection(settings)
@@ -204,7 +205,7 @@ class FileSource(ReplayableSource):
         limit = self._selection.max_files * -(-_FILES_OF_A_TRIGGER // self._selection.max_files)
         is_far_behind = len(unlisted) > limit and len(unlisted & self._folder.walk().keys()) > limit
         takes_all = is_far_behind or self._selection.is_by_path or bool(self._history)  # Spark's own order is by date
-        return listing_stream(self._spark, self._folder, None if takes_all else limit), self._log
+        return listing_stream(self._listing_session, self._folder, None if takes_all else limit), self._log
 
     def _discover(self, log: QueryLog, number: int, frame: DataFrame) -> None:
         end = log.file_offset(number)
